@@ -21,7 +21,7 @@ from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.journal_file import JournalFile
 from reef_azbatch.driver.journal_format import FORMAT, MARK, Record, journal_folder
 from reef_azbatch.driver.journal_meter import Gauge, Meter
-from reef_azbatch.driver.journal_privacy import Censor, program_name
+from reef_azbatch.driver.journal_privacy import Censor, program_name, without_arguments
 from reef_azbatch.driver.process import Process
 from reef_azbatch.driver.stager import JobFiles
 from reef_azbatch.errors import LaunchCancelled
@@ -155,7 +155,9 @@ class Journal:
             case events.Exited():
                 self._note_exit(event)
             case events.LaunchFailed(_, process, error) if not isinstance(error, LaunchCancelled):
-                self._note_failure(process, "could not be started", str(error))
+                self._totals["failures"] += 1
+                name, text = without_arguments(process.command[0], str(error))
+                self._note_failure(process, "could not be started", text, name)
             case events.Allocated(container, node):
                 self._gauges[container.id] = Gauge()
                 self._change_nodes({node.id: node.spot}, ())
@@ -178,7 +180,15 @@ class Journal:
 
     @_harmless
     def note_lost_outputs(self, exited: events.Exited) -> None:
-        self._note_failure(exited.process, "had outputs that did not arrive", "\n".join(exited.output_errors))
+        errors = list(exited.output_errors)
+        if exited.exit_code != 0 or exited.reason is not events.EndReason.FINISHED:
+            # It never got to write them. Else one bad rank would make a failure of each stopped peer.
+            errors = [error for error in errors if not error.endswith("matched nothing.")]
+        if not errors:
+            return
+        if not _ended_badly(exited):  # Else it has been counted.
+            self._totals["failures"] += 1
+        self._note_failure(exited.process, "had outputs that did not arrive", "\n".join(errors))
 
     def _note_id(self, container: Container) -> None:
         if (was := self._requested_as.pop(container, container.id)) != container.id:
@@ -197,14 +207,16 @@ class Journal:
             code=exited.exit_code,
             reason=exited.reason.value,
         )
-        clean = exited.exit_code == 0 and exited.reason is events.EndReason.FINISHED
-        if (in_call or not clean) and exited.reason is not events.EndReason.STOPPED:
+        if _ended_badly(exited, in_call=in_call):
+            self._totals["failures"] += 1
             what = f"{exited.message} during a call" if in_call else exited.message
             self._note_failure(process, what, exited.stderr_tail)
 
-    def _note_failure(self, process: Process, what: str, detail: str) -> None:
-        self._totals["failures"] += 1
-        name = "evaluator" if _meter_of(process) else program_name(process.command[0])
+    def _note_failure(self, process: Process, what: str, detail: str, name: str | None = None) -> None:
+        if _meter_of(process):
+            name = "evaluator"
+        elif name is None:
+            name = program_name(process.command[0])
         kept, most = self._seen["failed"], MOST_RECORDS["failed"]
         if kept >= most or (kept >= most // 2 and self._failure_kinds[name, what] >= RARE):
             self._omitted["failed"] += 1
@@ -292,6 +304,11 @@ class Journal:
         records, self._records = self._records, []
         if self._file:
             self._file.write(records)
+
+
+def _ended_badly(exited: events.Exited, *, in_call: bool = False) -> bool:
+    clean = exited.exit_code == 0 and exited.reason is events.EndReason.FINISHED
+    return (in_call or not clean) and exited.reason is not events.EndReason.STOPPED
 
 
 def _meter_of(process: Process) -> Meter | None:

@@ -16,7 +16,6 @@ from reef_azbatch.driver.journal import Journal
 from reef_azbatch.driver.journal_file import JournalFile, prune
 from reef_azbatch.driver.journal_format import SUFFIX
 from reef_azbatch.driver.journal_meter import Gauge, Meter
-from reef_azbatch.driver.journal_privacy import program_name
 from reef_azbatch.report.page import render
 from reef_azbatch.report.reader import read_journal
 from reef_azbatch.report.usage import measure
@@ -148,8 +147,3 @@ def test_quick_calls_are_averaged_and_overlapping_work_counts_once(monkeypatch):
     assert gauge.read(origin + 2, origin + 3, origin) == []
     at(3.5, gauge.end, "process")
     assert gauge.read(origin + 3, origin + 4, origin) == [(3.5, 0)]
-
-
-@pytest.mark.parametrize("command", ["tool", "/bin/tool", "C:\\bin\\tool", "tool --key a/secret"])
-def test_only_a_programs_name_is_kept(command):
-    assert program_name(command) == "tool"

@@ -6,7 +6,7 @@ import time
 
 from driving import child, cli, python, until, variables
 
-from reef_azbatch import Executor, Lost
+from reef_azbatch import Executor, Exited, LaunchFailed, Lost
 from reef_azbatch.report.reader import read_journal
 from reef_azbatch.report.usage import measure
 
@@ -61,6 +61,26 @@ def test_an_executors_containers_are_busy_only_during_calls(batch_emulator, tmp_
     assert usage.idle > 0
     assert (run.totals["calls"], run.totals["raised"]) == (2, 1)
     assert {failure.title for failure in run.failures} == {"evaluator exited with code 0 during a call"}
+
+
+def test_missing_outputs_are_a_failure_only_of_a_process_that_finished(start, tmp_path):
+    driver = start(journal=tmp_path)
+    container = driver.container()
+    for command in ("false", "true"):
+        driver.run(container, [command], outputs=["missing.txt"])
+    driver.started(container, ["sleep", "60"], outputs=["missing.txt"]).process.stop()
+    assert driver.next(Exited).output_errors
+    container.launch(["tool --key a/secret"])
+    driver.next(LaunchFailed)
+    driver.finish()
+
+    run = read_journal(only_journal(tmp_path))
+    assert run.totals["failures"] == 3
+    assert [failure.title for failure in run.failures] == [
+        "false exited with code 1",
+        "true had outputs that did not arrive",
+        "tool could not be started",
+    ]
 
 
 def test_a_killed_driver_leaves_a_journal_that_opens(batch_emulator, tmp_path):

@@ -1,0 +1,59 @@
+"""The ways in which a failing program may print a secret."""
+
+import json
+from types import SimpleNamespace
+from urllib.parse import quote
+
+import pytest
+
+from reef_azbatch.driver.journal_privacy import Censor, program_name, without_arguments
+from reef_azbatch.protocol.contract import STDERR_TAIL_BYTES
+
+KEY = "SECRET+of/the+storage+account00=="
+PASSWORD = "SECRET\\pa'ss\"é"
+PEM = "-----BEGIN-----\nSECRET-line-1\nSECRET-line-2\n-----END-----\n"
+
+
+def censor(text):
+    settings = SimpleNamespace(access_key=None, docker_password=None)
+    settings.storage_connection_string = f"AccountName=mine;AccountKey={KEY}"
+    process = SimpleNamespace(_spec=SimpleNamespace(env={b"PEM": PEM.encode()}))
+    return Censor(settings, {b"PASSWORD": PASSWORD.encode(), b"READ": b"SECRET-of-a-file\n"})(text, process)
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        KEY,
+        quote(KEY, ""),
+        repr(PASSWORD),
+        json.dumps(PASSWORD),
+        repr(PEM),
+        PEM.splitlines()[1],
+        "SECRET-of-a-file",
+        "Bearer eyJhbGciOiJub25lIn0.eyJzdWIiOiJtZSJ9.SECRET",
+    ],
+)
+def test_a_secret_is_blotted_out_in_part_or_escaped(printed):
+    text = censor(f"Refused {printed} twice")
+    assert "SECRET" not in text
+    assert (text.split()[0], text.split()[-1]) == ("Refused", "twice")
+
+
+@pytest.mark.parametrize("rest", ["\nline", " word"])
+@pytest.mark.parametrize("start", ["CRET-of-a-file", "g=CRET&sp=r"])
+def test_a_secret_that_the_tail_of_stderr_begins_in_is_dropped(start, rest):
+    text = censor((start + rest * 1000)[: STDERR_TAIL_BYTES - 3] + "end")
+    assert "CRET" not in text
+    assert text.count(rest) > 600
+    assert text.endswith("end")
+
+
+@pytest.mark.parametrize("command", ["tool --key a/SECRET", "/bin/tool\t--key\tSECRET", "tool=SECRET"])
+def test_a_command_line_given_as_the_program_keeps_its_first_word(command):
+    assert without_arguments(command, f"{command!r} was not found") == ("tool", "'tool ***' was not found")
+
+
+@pytest.mark.parametrize("path", ["tool", "/my project/tool", "C:\\Program Files\\tool"])
+def test_only_a_programs_name_is_kept(path):
+    assert program_name(path) == "tool"
