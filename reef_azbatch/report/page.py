@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime, timedelta, timezone
@@ -18,6 +19,7 @@ from reef_azbatch.units import counted, format_seconds
 
 OPEN_FAILURES = 3
 EXAMPLES = 6
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 def write_page(run: Run, path: Path) -> None:
@@ -171,7 +173,7 @@ def _data(run: Run) -> str:
 def _failures(run: Run) -> Iterator[str]:
     kinds: dict[str, dict[str, list[Failure]]] = defaultdict(lambda: defaultdict(list))
     for failure in run.failures:
-        kinds[failure.title][failure.detail].append(failure)
+        kinds[failure.title][_TERMINAL_CODES.sub("", failure.detail)].append(failure)
     for index, (title, by_detail) in enumerate(kinds.items()):
         count = sum(map(len, by_detail.values()))
         yield f"<details{' open' if index < OPEN_FAILURES else ''}><summary><b>{escape(title)}</b>"

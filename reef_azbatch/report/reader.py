@@ -3,10 +3,11 @@
 import codecs
 import contextlib
 import glob
+import io
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from reef_azbatch.driver.journal_format import (
     FORMAT,
@@ -29,6 +30,19 @@ _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, Re
 
 def find_journal(name: str | None, settings: Settings) -> Path:
     """The file that `name` is, or the latest journal of that folder or job, or the latest of all."""
+    try:
+        return _find(name, settings)
+    except OSError as error:
+        raise BadInput(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def other_journals(path: Path, job: str) -> list[Path]:
+    """Each manager of a submitted driver writes its own."""
+    found = path.parent.glob(f"*{SUFFIX}") if path.name.startswith(f"{job}.") else ()
+    return sorted(other for other in found if other.name.startswith(f"{job}.") and other != path)
+
+
+def _find(name: str | None, settings: Settings) -> Path:
     folder = journal_folder(settings)
     if not name:
         found = list(folder.glob(f"*{SUFFIX}"))
@@ -46,21 +60,30 @@ def find_journal(name: str | None, settings: Settings) -> Path:
             f"{name} is neither a file nor a job with a journal in {folder}. The oldest journals there are "
             "removed to make room, and a submitted job's comes with `reef-azbatch fetch`."
         )
-    if not found:
+    dated = []
+    for path in found:
+        with contextlib.suppress(FileNotFoundError):  # A driver that starts may have just removed it.
+            dated.append((path.stat().st_mtime_ns, path.name, path))
+    if not dated:
         raise BadInput(missing)
-    return max(found, key=lambda path: (path.stat().st_mtime_ns, path.name))
+    return max(dated)[-1]
 
 
 def read_journal(path: Path) -> Run:
     """Raises BadInput if the file is no journal, or one of a newer format."""
     loads = Loads(MOST_STEPS)
     try:
-        with path.open(encoding=_encoding(path), errors="replace") as file:
-            run = _read_header(path, file.readline(LONGEST_HEADER))
-            for line in file:
+        with path.open("rb") as raw, _as_text(raw) as file:
+            lines = iter(lambda: file.readline(LONGEST_HEADER), "")
+            run = _read_header(path, next(filter(str.strip, lines), ""))
+            for line in filter(str.strip, file):
                 try:
-                    if line.strip():
-                        _apply(run, loads, json.loads(line))
+                    record = json.loads(line)
+                    if record["event"] == "opened":
+                        raise BadInput(f"{path} holds several journals. Give each a file of its own.")
+                    _apply(run, loads, record)
+                except BadInput:
+                    raise
                 except _DAMAGE:
                     # A crash may cut the last line short, and the page tells of the crash as such.
                     run.damaged_lines += line.endswith("\n")
@@ -72,10 +95,10 @@ def read_journal(path: Path) -> Run:
     return run
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        # Windows PowerShell's `>` writes UTF-16.
-        return "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+def _as_text(raw: io.BufferedReader) -> TextIO:
+    # Windows PowerShell's `>` writes UTF-16. Only a peek, since a pipe cannot be read twice.
+    wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors="replace")
 
 
 def _read_header(path: Path, line: str) -> Run:
@@ -171,7 +194,7 @@ def _apply_to_container(run: Run, container: Timeline, at: float, record: Record
             container.ended, container.outcome = at, "released for idling" if record["idle"] else "released"
         case kind:
             container.ended, container.lost = at, True
-            container.outcome = f"lost ({record['cause']})" if kind == "lost" else "never allocated"
+            container.outcome = f"lost ({record['cause'] if kind == 'lost' else 'never allocated'})"
             run.failures.append(
                 Failure(at, container.id, f"Container {container.outcome}", str(record["message"]))
             )

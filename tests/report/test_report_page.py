@@ -47,6 +47,18 @@ def test_a_journal_saved_again_on_windows_reads_the_same(encoding):
     assert read(TEXT.replace("\n", "\r\n").encode(encoding)) == read_journal(VERSION_1)
 
 
+def test_blank_lines_are_passed_over_even_at_the_top():
+    assert read("\n \n" + TEXT.replace("\n", "\n\n")) == read_journal(VERSION_1)
+
+
+def test_a_journal_is_read_from_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "w") as pipe:
+            pipe.write(TEXT[:2000])
+        assert read_journal(Path(f"/dev/fd/{reading}")) == read(TEXT[:2000])
+
+
 def test_a_journal_opens_wherever_it_is_cut():
     for length in range(TEXT.index("\n"), len(TEXT) - 2, 997):
         run = read(TEXT[:length])
@@ -68,6 +80,7 @@ def test_damaged_lines_are_counted_and_unknown_kinds_passed_over():
         ('{"format": 1}\n', "is not a journal"),
         ('{"journal": "reef-azbatch", "format": 1}\n', "is damaged"),
         ('{"journal": "reef-azbatch", "format": 2}\n', "format 2.*Upgrade"),
+        pytest.param(TEXT + TEXT, "several journals", id="joined"),
     ],
 )
 def test_other_files_are_refused_with_the_cause(content, words):
@@ -89,6 +102,20 @@ def test_every_text_is_escaped():
     )
     assert not run.damaged_lines
     assert "<img" not in render(run)
+
+
+def test_stderr_is_shown_without_its_colour_codes():
+    failure = dict.fromkeys(["container", "process", "program", "message"], "a")
+    run = made_of((0, "failed", failure | {"detail": "\x1b[1;31merror\x1b[0m: no\x1b[K"}))
+    assert "<pre>error: no</pre>" in render(run)
+
+
+def test_a_container_that_never_came_has_the_word_that_the_filter_offers():
+    run = made_of(
+        (0, "requested", {"containers": ["a"], "slots": 1}),
+        (5, "allocation_failed", {"container": "a", "message": ""}),
+    )
+    assert '"outcome":"lost (never allocated)"' in render(run)
 
 
 @pytest.mark.parametrize(
@@ -136,3 +163,9 @@ def test_a_journal_is_found_by_age_job_or_path(tmp_path):
     assert [find_journal(name, settings) for name in names] == [new, old, old, fetched, fetched]
     with pytest.raises(BadInput, match="neither a file nor a job"):
         find_journal("d", settings)
+
+
+def test_a_journal_that_goes_during_the_search_is_passed_over(tmp_path):
+    (tmp_path / f"a{SUFFIX}").touch()
+    (tmp_path / f"b{SUFFIX}").symlink_to("gone")
+    assert find_journal(None, Settings(journal=tmp_path)).name == f"a{SUFFIX}"
