@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Protocol
@@ -34,6 +35,8 @@ class Channel:
     def __init__(self, listener: Listener) -> None:
         self.listener = listener
         self.last_taken: int | None = None  # After an exit, the last ticket that the process took, or 0.
+        self.round_trip = 0.0  # To the shim and back, in seconds, once that is known.
+        self._probed_at: float | None = None
         self._unsent: deque[tuple[bytes | memoryview, int]] = deque()
         self._recalls: deque[frozenset[int]] = deque()
         self._unanswered: deque[tuple[frozenset[int], frozenset[int]]] = deque()
@@ -110,6 +113,10 @@ class Channel:
         if message.HasField("last_taken"):
             self.last_taken = message.last_taken
         if data := message.data:
+            if self._probed_at is None:
+                # The shim answers a recall at once, so one of nothing times the link.
+                self._probed_at = time.monotonic()
+                self.recall(())
             self._uncredited += len(data)
             if self._uncredited >= CHANNEL_WINDOW_BYTES // 4:
                 self._post(credit=self._uncredited)
@@ -118,4 +125,7 @@ class Channel:
 
     def _on_recalled(self, message: Recalled) -> None:
         asked, held = self._unanswered.popleft()
-        self.listener.on_recalled(asked, held.union(message.tickets))
+        if asked:
+            self.listener.on_recalled(asked, held.union(message.tickets))
+        elif self._probed_at is not None:
+            self.round_trip = time.monotonic() - self._probed_at

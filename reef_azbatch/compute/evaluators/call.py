@@ -50,6 +50,10 @@ class Work:
     arguments: Sequence[bytes] = field(repr=False)
     needs: Needs
     context: int = 0
+    size: int = field(init=False)  # Of the arguments, in bytes.
+
+    def __post_init__(self) -> None:
+        self.size = sum(map(len, self.arguments))
 
 
 class Owner(Protocol):

@@ -100,6 +100,10 @@ class Worker:
             COMMAND, **LaunchOptions(on_output=self._printer, channel=self._channel) | options
         )
 
+    @property
+    def round_trip(self) -> float:
+        return self._channel.round_trip
+
     def send(self, call: Call[Any], folder: bytes = b"") -> None:
         work = call._work
         assert work
@@ -113,9 +117,8 @@ class Worker:
             self._put(Kind.RESUME, ticket, call._checkpoint)
         limit = work.needs.timeout
         terms = WORK.pack(function, work.context, 0 if limit == math.inf else limit)
-        size = sum(map(len, work.arguments))
-        start = header(work.kind, ticket, WORK.size + size) + terms
-        if size < CHANNEL_CHUNK_BYTES:
+        start = header(work.kind, ticket, WORK.size + work.size) + terms
+        if work.size < CHANNEL_CHUNK_BYTES:
             self._channel.send(start + b"".join(work.arguments), ticket)
         else:
             for part in (start, *work.arguments):

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reef_azbatch.compute.evaluators.call import Call
-from reef_azbatch.compute.evaluators.worker import MOST_CALLS, Worker
+from reef_azbatch.compute.evaluators.worker import Worker
 from reef_azbatch.compute.executor.lane import Lane
+from reef_azbatch.compute.executor.pace import Pace
 from reef_azbatch.driver.process import Process
 from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
 
-# How much work is sent ahead, to hide the way there and back.
-AHEAD_SECONDS = 0.05
 # A call that has run this much longer than usual has the calls behind it recalled.
 SLOW_SECONDS, SLOW_FACTOR = 0.5, 4
 
@@ -27,10 +26,9 @@ def goes_alone(call: Call[Any]) -> bool:
     """
     assert call._work
     needs = call._work.needs
-    if call._suspect:
+    if call._suspect or call._work.size > CHANNEL_CHUNK_BYTES:
         return True
-    large = sum(map(len, call._work.arguments)) > CHANNEL_CHUNK_BYTES
-    return large or needs.cost is not None or needs.timeout != math.inf or needs.files is not None
+    return needs.cost is not None or needs.timeout != math.inf or needs.files is not None
 
 
 @dataclass(eq=False)
@@ -50,8 +48,7 @@ class Seat:
     filed_call: Call[Any] | None = None
     holder: Process | None = None
     files_placed: bool = False
-    usual_seconds: float = AHEAD_SECONDS
-    window: int = 2
+    pace: Pace = field(default_factory=Pace)
     _finished: int = 0
     _counted_at: float = 0.0
 
@@ -70,10 +67,10 @@ class Seat:
             return 0
         if self.stalled or self.worker.recalling:
             return 0 if self.worker.calls else 1
-        return self.window - len(self.worker.calls)
+        return self.pace.window - len(self.worker.calls)
 
     def is_slow(self, now: float) -> bool:
-        usual = max(SLOW_SECONDS, SLOW_FACTOR * self.usual_seconds)
+        usual = max(SLOW_SECONDS, SLOW_FACTOR * self.pace.usual_seconds)
         return len(self.worker.calls) > 1 and now - self.worker.busy_since > usual
 
     def is_overdue(self, now: float, slack: float) -> bool:
@@ -89,9 +86,6 @@ class Seat:
         self.false_starts = 0
 
     def update_pace(self) -> None:
-        """Results come in bunches, so each bunch is timed as a whole."""
         if self._finished:
-            latest = (time.monotonic() - self._counted_at) / self._finished
-            self.usual_seconds = max(1e-6, (self.usual_seconds + latest) / 2)
-            self.window = min(MOST_CALLS, 1 + math.ceil(AHEAD_SECONDS / self.usual_seconds))
+            self.pace.note(self._finished, time.monotonic() - self._counted_at, self.worker.round_trip)
             self._finished = 0

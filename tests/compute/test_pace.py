@@ -1,0 +1,32 @@
+import pytest
+
+from reef_azbatch.compute.executor.pace import Pace
+from reef_azbatch.protocol.contract import MOST_TICKETS
+
+
+@pytest.mark.parametrize("round_trip", [0.0005, 0.02, 0.15])
+def test_short_calls_fill_the_window_however_far_the_node_is(round_trip):
+    pace = Pace()
+    for _ in range(15):
+        # The first result of each window comes by itself, and has waited for the link.
+        rest = pace.window - 1
+        pace.note(1, round_trip, round_trip)
+        pace.note(rest, rest * 20e-6, round_trip)
+    assert pace.window == MOST_TICKETS
+
+
+@pytest.mark.parametrize("round_trip", [0.0005, 0.02, 60])
+def test_long_calls_after_short_ones_close_the_window_again(round_trip):
+    pace = Pace()
+    pace.note(5000, 0.1, round_trip)
+    assert pace.window == MOST_TICKETS
+    for _ in range(2):
+        pace.note(1, 5.0, round_trip)
+    assert pace.window == 2
+    assert pace.usual_seconds == pytest.approx(5.0, rel=0.01)
+
+
+def test_one_short_call_does_not_open_the_window_wide():
+    pace = Pace()
+    pace.note(1, 0.001, 0.0005)
+    assert pace.window <= 4
