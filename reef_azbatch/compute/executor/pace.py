@@ -12,7 +12,7 @@ MEMORY_SECONDS = 0.1
 
 
 class Pace:
-    """An average in which results weigh less as they age. It starts low, so that the window opens in steps."""
+    """An average in which results weigh less as they age. It starts slow, so the window opens in steps."""
 
     def __init__(self) -> None:
         self.usual_seconds = AHEAD_SECONDS
