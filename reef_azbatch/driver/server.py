@@ -2,8 +2,10 @@
 
 import asyncio
 import hmac
+import math
 import os
 import socket
+import time
 from typing import Any
 
 from reef_azbatch.core.inputs import ShimHeard, ShimOnline, StreamDropped
@@ -23,6 +25,8 @@ import grpc
 
 Context = Any  # grpc.aio.ServicerContext, which cannot be subscripted at run time.
 
+# Of frames that come closer together than this, the state machine hears of one.
+_HEARD_SECONDS = 0.02
 _OPTIONS = (
     *contract.GRPC_OPTIONS,
     ("grpc.so_reuseport", 0),  # Or two drivers would share a port without an error.
@@ -123,8 +127,11 @@ class ShimServer:
             await shim.endpoint.write_frames(context.write)
 
         async def read() -> None:
+            told_at = -math.inf
             while isinstance(frame := await context.read(), Frame):
-                self._inbox.tell(ShimHeard(shim.id))
+                if (now := time.monotonic()) - told_at >= _HEARD_SECONDS or frame.heartbeat:
+                    told_at = now
+                    self._inbox.tell(ShimHeard(shim.id))
                 shim.receive(frame)
 
         pumps = [asyncio.create_task(write()), asyncio.create_task(read())]

@@ -1,5 +1,6 @@
 """What an evaluator and its driver say over their channel: packets, in order, each way."""
 
+import mmap
 import struct
 from enum import IntEnum
 
@@ -7,6 +8,7 @@ from enum import IntEnum
 _HEADER = struct.Struct("<BQQ")
 # At the start of a work packet's body: the function's number, the context's, and the time limit or 0.
 WORK = struct.Struct("<QQd")
+_MAPPED_BYTES = 4 << 20
 PICKLE_PROTOCOL = 5
 EXIT_PYTHON_MISMATCH = 78
 
@@ -45,6 +47,13 @@ Packet = tuple[int, int, Body]
 header = _HEADER.pack
 
 
+def _room_for(length: int) -> memoryview:
+    """A bytearray is cleared at once, which holds up the transfer. A map gets its pages as data comes."""
+    if length < _MAPPED_BYTES:
+        return memoryview(bytearray(length))
+    return memoryview(mmap.mmap(-1, length, access=mmap.ACCESS_COPY))
+
+
 class Decoder:
     def __init__(self) -> None:
         self._rest = b""
@@ -70,7 +79,7 @@ class Decoder:
             start = position + _HEADER.size
             position = start + length
             if position > len(data):
-                self._partial, self._filled = (kind, ticket, memoryview(bytearray(length))), len(data) - start
+                self._partial, self._filled = (kind, ticket, _room_for(length)), len(data) - start
                 self._partial[2][: self._filled] = memoryview(data)[start:]
             else:
                 packets.append((kind, ticket, data[start:position]))

@@ -483,3 +483,32 @@ def test_an_executor_that_is_dropped_finishes_its_calls_and_ends_its_job(batch_e
 
     assert future.result(PATIENCE) == 0
     until(lambda: job_states(batch_emulator) == ["completed"])
+
+
+class NamesItsUnpickler:
+    def __reduce__(self):
+        return threading.get_ident, ()
+
+
+def test_the_users_code_runs_on_the_results_thread_and_results_keep_their_order(executor):
+    pool = executor(1)
+    [held] = occupy(pool)
+    entered, leave, threads = threading.Event(), threading.Event(), []
+
+    def linger(_):
+        threads.append(threading.current_thread())
+        entered.set()
+        leave.wait(PATIENCE)
+
+    held.add_done_callback(linger)
+    held.send("go")
+    assert entered.wait(PATIENCE)
+    later = pool.submit(int)
+    with pytest.raises(EOFError):
+        later.receive(PATIENCE)  # Its result has come.
+    assert not later.done()
+    leave.set()
+
+    assert later.result(PATIENCE) == 0
+    assert threads[0].name == "reef-azbatch-results"
+    assert pool.submit(NamesItsUnpickler).result(PATIENCE) == threads[0].ident

@@ -1,6 +1,7 @@
 """Unpickles results and runs futures' callbacks, away from the driver's loop and outside any lock."""
 
 import logging
+import pickle
 import queue
 import threading
 from collections.abc import Callable
@@ -12,12 +13,15 @@ from reef_azbatch.protocol.calls import Body
 
 log = logging.getLogger(__name__)
 
+SMALL_BYTES = 1024
+
 
 class Resolver:
     def __init__(self) -> None:
         self._chores: queue.SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]] | None] = (
             queue.SimpleQueue()
         )
+        self._queued = self._resolved = 0
         self.thread = threading.Thread(target=self._run, name="reef-azbatch-results", daemon=True)
         self.thread.start()
 
@@ -28,11 +32,24 @@ class Resolver:
         """End a call with a pickled result, a pickled failure or an exception. Hold the owner's lock."""
         call._begin()
         call._over = True
-        self._chores.put((_resolve, (call, outcome, failed)))
+        # A trip to the thread is needed only to keep the order, or to run the user's code.
+        if not failed and self._queued == self._resolved and _is_plain(outcome):
+            with call._condition:
+                if not call._done_callbacks:
+                    _resolve(call, outcome, failed)
+                    return
+        self._queued += 1
+        self._chores.put((self._resolve_queued, (call, outcome, failed)))
 
     def close(self) -> None:
         """The thread ends after the chores that it has."""
         self._chores.put(None)
+
+    def _resolve_queued(self, call: Call[Any], outcome: Body | BaseException, failed: bool) -> None:
+        try:
+            _resolve(call, outcome, failed)
+        finally:
+            self._resolved += 1
 
     def _run(self) -> None:
         while item := self._chores.get():
@@ -41,6 +58,11 @@ class Resolver:
             except BaseException:  # A callback may raise anything, and other futures still need this thread.
                 log.exception("A callback failed.")
             del item
+
+
+def _is_plain(outcome: Body | BaseException) -> bool:
+    """A small pickle that names no class or function."""
+    return type(outcome) is bytes and len(outcome) < SMALL_BYTES and pickle.STACK_GLOBAL not in outcome
 
 
 def _resolve(call: Call[Any], outcome: Body | BaseException, failed: bool) -> None:

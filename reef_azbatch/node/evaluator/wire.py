@@ -46,8 +46,10 @@ class Wire:
     def packets(self) -> Iterator[deque[Packet]]:
         """As many as have come, for the taker to empty, so that no large one is kept alive."""
         decoder = Decoder()
-        while data := self._socket.recv(CHANNEL_CHUNK_BYTES):
-            yield deque(decoder.feed(data))
+        # With `recv`, the allocator would map and unmap a chunk's worth for every small call.
+        buffer = memoryview(bytearray(CHANNEL_CHUNK_BYTES))
+        while size := self._socket.recv_into(buffer):
+            yield deque(decoder.feed(bytes(buffer[:size])))
 
     def send_value(self, kind: Kind, ticket: int, value: Any) -> None:
         self.send(kind, ticket, *values.dump_parts(value))
