@@ -35,7 +35,8 @@ _NODE_STATES = {
     "deallocated": NodeState.GONE,
 }
 
-TASK_FIELDS = ["id", "state", "stateTransitionTime", "previousState", "executionInfo", "nodeInfo"]
+LIVE_TASK_FIELDS = ["id", "state", "stateTransitionTime", "previousState", "nodeInfo"]
+TASK_FIELDS = [*LIVE_TASK_FIELDS, "executionInfo"]  # Which says how it ended, and is slow to parse.
 JOB_FIELDS = ["state", "executionInfo"]
 NODE_FIELDS = [
     "id",

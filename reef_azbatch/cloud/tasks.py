@@ -10,7 +10,7 @@ from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.calls import OnTrouble, PassingError, call
 from reef_azbatch.cloud.jobs import JobIdentity
 from reef_azbatch.cloud.remote_files import read_tail
-from reef_azbatch.cloud.replies import TASK_FIELDS, read_task, word
+from reef_azbatch.cloud.replies import LIVE_TASK_FIELDS, TASK_FIELDS, read_task, word
 from reef_azbatch.cloud.task_options import TaskCommand, packages, task_fields
 from reef_azbatch.core.views import TaskState, TaskView
 from reef_azbatch.errors import ServiceError
@@ -80,10 +80,11 @@ class Tasks:
 
     async def changed_since(self, service_time: float, on_trouble: OnTrouble) -> list[TaskView]:
         since = datetime.fromtimestamp(service_time, timezone.utc)
-        return await self._list(f"stateTransitionTime ge DateTime'{since:%Y-%m-%dT%H:%M:%SZ}'", on_trouble)
+        condition = f"stateTransitionTime ge DateTime'{since:%Y-%m-%dT%H:%M:%SZ}'"
+        return await self._list(condition, TASK_FIELDS, on_trouble)
 
     async def unfinished(self, on_trouble: OnTrouble) -> list[TaskView]:
-        return await self._list("state ne 'completed'", on_trouble)
+        return await self._list("state ne 'completed'", LIVE_TASK_FIELDS, on_trouble)
 
     async def read(self, task_id: str) -> TaskView:
         try:
@@ -113,9 +114,9 @@ class Tasks:
             client.get_task_file_properties, client.download_task_file, self._job_id, task_id, "stderr.txt"
         )
 
-    async def _list(self, condition: str, on_trouble: OnTrouble) -> list[TaskView]:
+    async def _list(self, condition: str, fields: list[str], on_trouble: OnTrouble) -> list[TaskView]:
         async def pages() -> list[TaskView]:
-            tasks = self._client.list_tasks(self._job_id, filter=condition, select=TASK_FIELDS)
+            tasks = self._client.list_tasks(self._job_id, filter=condition, select=fields)
             return [read_task(task) async for task in tasks]
 
         try:

@@ -50,7 +50,7 @@ def _reconcile_task(state: State, record: ContainerRecord, task: TaskView, began
 def _was_requeued(shim: Shim, task: TaskView) -> bool:
     if task.state is TaskState.RUNNING:
         return False  # If that is a second run, its shim will say so, or ours will fall silent.
-    if task == shim.task_before:
+    if (before := shim.task_before) and (task.state, task.changed_at) == (before.state, before.changed_at):
         return False  # The requeue that led to this run.
     # Batch's view can lag behind a shim's ONLINE, so `queued` alone proves nothing.
     return shim.seen_running or (task.ran_before and not shim.connected)

@@ -1,8 +1,10 @@
 """Every wait has an end, and this is where it comes."""
 
+from collections.abc import Iterable
+
 from reef_azbatch.core import gangs, inputs
 from reef_azbatch.core.containers import release
-from reef_azbatch.core.effects import TerminateTask
+from reef_azbatch.core.effects import Effect, TerminateTask
 from reef_azbatch.core.endings import Effects, conclude, examine, lose
 from reef_azbatch.core.events import AllocationFailed, Cause
 from reef_azbatch.core.state import ContainerRecord, Phase, State, Symptom
@@ -15,9 +17,10 @@ def on_ticked(state: State, _: inputs.Ticked) -> Effects:
     yield from tell_why(state)
     yield from _fail_overdue_requests(state)
     yield from gangs.keep_time(state)
+    patience = _patience(state)
     for record in list(state.containers.values()):
         if record.symptom is None:
-            yield from _check_container(state, record)
+            yield from _check_container(state, record, patience)
     for task_id in [task_id for task_id, due in state.departing.items() if due <= state.now]:
         del state.departing[task_id]
         yield TerminateTask(task_id)
@@ -42,21 +45,23 @@ def _fail_overdue_requests(state: State) -> Effects:
         yield from conclude(state, record, AllocationFailed(record.handle, error))
 
 
-def _check_container(state: State, record: ContainerRecord) -> Effects:
+def _check_container(state: State, record: ContainerRecord, patience: float) -> Iterable[Effect]:
+    """No generator, since it runs for every container at every tick and seldom finds anything."""
     rules = state.rules
     if record.shim is None:
         if state.now - record.task_running_since >= rules.startup_timeout:
-            yield from examine(record, Symptom.NEVER_REPORTED)
-    elif state.now - record.shim.heard_at >= _patience(state):
-        yield from examine(record, Symptom.SILENCE)
+            return examine(record, Symptom.NEVER_REPORTED)
+    elif state.now - record.shim.heard_at >= patience:
+        return examine(record, Symptom.SILENCE)
     elif record.phase is Phase.RELEASING:
         if record.deadline <= state.now:
             waited = format_seconds(rules.release_timeout)
             message = f"Container {record.id} was still not released {waited} after its grace had ended."
-            yield from lose(state, record, Cause.ABANDONED, message, ReefError(message))
+            return lose(state, record, Cause.ABANDONED, message, ReefError(message))
     elif not record.processes and state.now - record.idle_since >= record.idle_timeout:
         record.released_for_idling = True
-        yield from release(state, record, rules.stop_grace)
+        return release(state, record, rules.stop_grace)
+    return ()
 
 
 def _patience(state: State) -> float:

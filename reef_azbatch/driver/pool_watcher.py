@@ -22,7 +22,7 @@ from reef_azbatch.driver.pool_scaler import PoolScaler
 from reef_azbatch.errors import AllocationError, ServiceError
 from reef_azbatch.settings import Settings
 
-SHORTEST_PAUSE_SECONDS = 0.02
+SHORTEST_PAUSE_SECONDS = 0.005
 # Batch makes a job's own pool some time after the job.
 POLLS_TO_APPEAR = 60
 
