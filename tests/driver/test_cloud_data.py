@@ -1,9 +1,7 @@
 """Inputs and outputs that stay in Blob storage: on our emulator, and on Azurite where that runs."""
 
-import contextlib
 import hashlib
 import logging
-import os
 import random
 import secrets
 import socket
@@ -21,26 +19,11 @@ from reef_azbatch.cloud import blobs
 from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.driver import cloud_data, stager
 from reef_azbatch.driver.grants import Grant, Grants
-from reef_azbatch.testing import BatchEmulator
 
 MIB = 1 << 20
-AZURITE = "REEF_TEST_AZURITE"
 SHOW = ["sh", "-c", "grep -r '' . | sort"]
 ACCOUNT = "https://account.blob.core.windows.net"
 emulator_only = pytest.mark.parametrize("driver", ["emulator"], indirect=True)
-
-
-@pytest.fixture(scope="module", params=["emulator", "azurite"])
-def driver(request, tmp_path_factory):
-    if request.param == "azurite" and AZURITE not in os.environ:
-        pytest.skip(f"Azurite needs Node and is not running. `.ci/run` starts it, and sets {AZURITE}.")
-    with contextlib.closing(BatchEmulator(tmp_path_factory.mktemp("results"))) as emulator:
-        settings = emulator.settings
-        if request.param == "azurite":
-            settings = settings.replace(storage_connection_string=os.environ[AZURITE])
-        with Driver(settings) as driver:
-            driver.emulator = emulator
-            yield driver
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Files in and out. Each test runs against our emulator's storage, and against Azurite where that runs."""
 
-import contextlib
 import hashlib
 import os
 import random
@@ -12,22 +11,8 @@ from azure.storage.blob import BlobServiceClient
 from driving import PATIENCE, Driver, python
 
 from reef_azbatch.cloud.blobs import Blobs, input_blob, output_blob
-from reef_azbatch.testing import BatchEmulator
 
 MIB = 1 << 20
-AZURITE = "REEF_TEST_AZURITE"
-
-
-@pytest.fixture(scope="module", params=["emulator", "azurite"])
-def driver(request, tmp_path_factory):
-    if request.param == "azurite" and AZURITE not in os.environ:
-        pytest.skip(f"Azurite needs Node and is not running. `.ci/run` starts it, and sets {AZURITE}.")
-    with contextlib.closing(BatchEmulator(tmp_path_factory.mktemp("results"))) as emulator:
-        settings = emulator.settings
-        if request.param == "azurite":
-            settings = settings.replace(storage_connection_string=os.environ[AZURITE])
-        with Driver(settings) as driver:
-            yield driver
 
 
 @pytest.fixture(scope="module")
