@@ -6,7 +6,7 @@ from functools import partial
 import click
 
 from reef_azbatch.cli.options import local_option, settings_option
-from reef_azbatch.cli.reporting import json_option, print_json, say, show_warnings
+from reef_azbatch.cli.reporting import json_option, print_json, say
 from reef_azbatch.settings import Settings
 
 
@@ -24,7 +24,6 @@ def check(as_json: bool, local: bool, path: str | None) -> None:
         if step.remedy:
             click.echo(f"{'':8}{'remedy':13}{step.remedy}", err=as_json)
 
-    show_warnings()
     load = partial(Settings.local if local else Settings.load, path)
     steps = jobs.check(load, on_step=show, on_progress=lambda why: say(f"Waiting for the container. {why}"))
     if as_json:

@@ -1,5 +1,6 @@
 """Gathers the subcommands, and turns errors and signals into one line and an exit code."""
 
+import logging
 import signal
 import sys
 
@@ -47,6 +48,8 @@ def _exit_on(number: int, _: object) -> None:
 
 
 def main() -> None:
+    if logging.lastResort:  # It shows warnings whenever no console does.
+        logging.lastResort.setFormatter(logging.Formatter("reef-azbatch: %(message)s"))
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
         # `nohup` ignores SIGHUP on purpose.

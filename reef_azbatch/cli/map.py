@@ -6,7 +6,6 @@ import click
 
 from reef_azbatch.cli.map_detached import announce
 from reef_azbatch.cli.options import launch_options, local_option, parse_variables, settings_option
-from reef_azbatch.cli.reporting import show_warnings
 from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import parse_count
@@ -89,7 +88,6 @@ def map_command(
             from reef_azbatch.compute.sweeps import rounds
             from reef_azbatch.jobs.account import lasting
 
-            show_warnings()
             announce(rounds.start(lasting(settings), plan, item_list, files, send_keys=send_keys))
         else:
             code = map_run.run(

@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from reef_azbatch.cli.reporting import show_warnings
 from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings
 
@@ -69,7 +68,6 @@ def with_account(command: Callable[..., None]) -> Callable[..., None]:
     def wrapper(path: str | None, **arguments: Any) -> None:
         from reef_azbatch.jobs.account import load_for_looking
 
-        show_warnings()
         command(settings=load_for_looking(path), **arguments)
 
     return wrapper

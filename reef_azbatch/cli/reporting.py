@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import logging
 import os
 import select
 import sys
@@ -26,12 +25,6 @@ def say(message: str) -> None:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, default=str))
-
-
-def show_warnings() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("reef-azbatch: %(message)s"))
-    logging.getLogger("reef_azbatch").addHandler(handler)
 
 
 def print_table(rows: list[list[str]]) -> None:

@@ -13,6 +13,7 @@ from reef_azbatch.core.events import Event, EvictionNotice, Exited, Lost, Waitin
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.manager import ResourceManager, SizeOptions
 from reef_azbatch.errors import BadInput, GangFailed, ReefError
+from reef_azbatch.protocol.contract import MATCHED_NOTHING
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import counted, parse_count
 
@@ -46,8 +47,7 @@ class GangOptions:
 
     def fit(self, settings: Settings) -> Settings:
         """A pool that the settings describe gets what a gang needs, unless they forbid it."""
-        undecided = self.gang and not settings.pool_id and settings.inter_node is None
-        return settings.replace(inter_node=True) if undecided else settings
+        return settings.with_connected_nodes() if self.gang else settings
 
 
 def run_gang(
@@ -130,7 +130,7 @@ def _tell_outputs(gang: Gang, console: Console) -> bool:
         console.finish(rank)
         for error in exited.output_errors:
             # It is usual for one rank alone to write the results.
-            if not error.endswith("matched nothing.") or all(error in each.output_errors for each in exits):
+            if not error.endswith(MATCHED_NOTHING) or all(error in each.output_errors for each in exits):
                 complete = False
                 console.say(f"Rank {rank}: {error}")
         if exited.outputs_url:

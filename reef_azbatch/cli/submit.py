@@ -3,7 +3,7 @@
 import click
 
 from reef_azbatch.cli.options import parse_variables, with_settings
-from reef_azbatch.cli.reporting import json_option, print_json, print_log, say, show_warnings
+from reef_azbatch.cli.reporting import json_option, print_json, print_log, say
 from reef_azbatch.settings import Settings
 
 
@@ -40,7 +40,6 @@ def submit(
     """
     from reef_azbatch import jobs
 
-    show_warnings()
     job = jobs.submit(
         script,
         arguments,

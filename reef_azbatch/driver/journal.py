@@ -25,6 +25,7 @@ from reef_azbatch.driver.journal_privacy import Censor, program_name, without_ar
 from reef_azbatch.driver.process import Process
 from reef_azbatch.driver.stager import JobFiles
 from reef_azbatch.errors import LaunchCancelled
+from reef_azbatch.protocol.contract import MATCHED_NOTHING
 from reef_azbatch.settings import Settings
 
 FLUSH_SECONDS = 1.0
@@ -183,7 +184,7 @@ class Journal:
         errors = list(exited.output_errors)
         if exited.exit_code != 0 or exited.reason is not events.EndReason.FINISHED:
             # It never got to write them. Else one bad rank would make a failure of each stopped peer.
-            errors = [error for error in errors if not error.endswith("matched nothing.")]
+            errors = [error for error in errors if not error.endswith(MATCHED_NOTHING)]
         if not errors:
             return
         if not _ended_badly(exited):  # Else it has been counted.

@@ -21,10 +21,7 @@ _CHOSEN_FOR_YOU = ("name", "host", "interface", "protocol", "contact_address", "
 
 def for_dask(settings: Settings | None) -> Settings:
     """Nodes that reach each other and, if they build an environment, have the driver's Dask in it."""
-    settings = with_own_version(with_own_version(settings, "dask"), "distributed")
-    if settings.inter_node is None and not settings.pool_id and not settings.in_job:
-        return settings.replace(inter_node=True)
-    return settings
+    return with_own_version(with_own_version(settings, "dask"), "distributed").with_connected_nodes()
 
 
 def nanny_environment() -> dict[str, str]:

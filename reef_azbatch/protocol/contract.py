@@ -22,6 +22,8 @@ GRPC_OPTIONS = (
 # A shim stops reading a process's pipes while this much of its output is not yet credited.
 OUTPUT_WINDOW_BYTES = 1 << 20
 STDERR_TAIL_BYTES = 4096
+# How an output error ends when the only trouble is that the process wrote no such file.
+MATCHED_NOTHING = "matched nothing."
 # Likewise for each direction of a channel. Its data goes in chunks, so that other messages get a turn.
 CHANNEL_WINDOW_BYTES = 4 << 20
 CHANNEL_CHUNK_BYTES = 256 << 10

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from reef_azbatch.protocol.archive import UnsafeArchive, contained
+from reef_azbatch.protocol.contract import MATCHED_NOTHING
 
 
 class Selection:
@@ -41,7 +42,7 @@ class Selection:
         if matches == [self._root]:
             matches = self._children(self._root)
         if not matches:
-            self._problems[f"The pattern {pattern!r} matched nothing."] = None
+            self._problems[f"The pattern {pattern!r} {MATCHED_NOTHING}"] = None
         for path in matches:
             self._add_with_contents(path)
 
