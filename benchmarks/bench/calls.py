@@ -51,7 +51,8 @@ def overheads(name: str) -> Figures:
         figures["round trip"] = statistics.median(trips) * 1e3
         figures["no-op rate"] = 10_000 / burst(pool, 10_000)
         data = random.randbytes(10**8)
-        figures["100 MB"] = timed(lambda: pool.gather([pool.submit(work.echo, data)]))
+        echoes = [timed(lambda: pool.gather([pool.submit(work.echo, data)])) for _ in range(3)]
+        figures["100 MB"] = statistics.median(echoes)
         if name in ("reef", "Ray tasks", "Dask"):  # The others do not retry.
             [killed_at] = pool.gather([pool.submit(work.die_once, str(Path("killed").absolute()))])
             figures["recovery"] = time.time() - killed_at

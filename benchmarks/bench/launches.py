@@ -56,8 +56,13 @@ def launches(name: str) -> Figures:
         before = max(shim.memory_info().rss for shim in shims)
         Path("input").write_bytes(bytes(1 << 20))
         assert containers[0].launch(["true"], files=["input"], outputs=["input"]).wait().ok
-        after = max(shim.memory_info().rss for shim in shims)
-        return {"launch rate": rate, "shim memory": before / 1e6, "shim memory later": after / 1e6}
+        after = max((shim.memory_info() for shim in shims), key=lambda memory: memory.rss)
+        return {
+            "launch rate": rate,
+            "shim memory": before / 1e6,
+            "shim memory later": after.rss / 1e6,
+            "shim memory unshared": (after.rss - after.shared) / 1e6,
+        }
 
 
 def many_files(_: str) -> Figures:

@@ -21,8 +21,8 @@ TRIALS = {
     "distant": Trial("calls.distant", most_rounds=3),
     "files": Trial("launches.many_files", most_rounds=3),
     "items": Trial("launches.task_for_each", ("reef", "a task each"), most_rounds=3),
-    "million": Trial("calls.many_calls", most_rounds=1),
-    "containers": Trial("scale.containers", most_rounds=1),
+    "million": Trial("calls.many_calls", most_rounds=3),
+    "containers": Trial("scale.containers", most_rounds=3),
 }
 
 
@@ -52,6 +52,7 @@ FIGURES: dict[str, tuple[str, list[Goal]]] = {
     "recovery": ("Killed worker to retried result, s", [Goal(1, "Ray tasks")]),
     "shim memory": ("Shim's resident memory, MB", [Goal(40)]),
     "shim memory later": ("The same once it has moved a file each way, MB", [Goal(40)]),
+    "shim memory unshared": ("Of that, not in libraries that a node's shims share, MB", []),
     "allocation": ("5,000 containers: all allocated, s", []),
     "driver cpu": ("5,000 containers: driver, % of a core", [Goal(20)]),
     "driver memory": ("5,000 containers: KB for each", [Goal(150)]),
@@ -61,7 +62,7 @@ FIGURES: dict[str, tuple[str, list[Goal]]] = {
     "containers x10": ("Time for 5,000 containers over 500", [Goal(12)]),
     "calls x10": ("Time for 100,000 calls over 10,000", [Goal(12)]),
     "files x10": ("Time for 20,000 files over 2,000", [Goal(12)]),
-    "memory growth": ("Memory gained from call 100,000 to 1,000,000, MB", []),
+    "memory growth": ("Memory gained from call 100,000 to 1,000,000, MB", [Goal(5)]),
     "distant rate": ("With 20 ms on the link: calls a second", []),
     "distant trip": ("With 20 ms on the link: round trip, ms", []),
     "items": ("400 items from cold, 1 s of scheduling delay, s", []),

@@ -1,5 +1,6 @@
 """The `reef-azbatch-shim` command."""
 
+import gc
 import os
 import sys
 from typing import NoReturn
@@ -55,8 +56,11 @@ def main() -> NoReturn:
     _configure_grpc()
 
     # Only now, since gRPC starts threads that a fork would lose.
+    gc.disable()  # All that is imported stays, so there is nothing to collect, now or later.
     from reef_azbatch.node.shim import serve
 
+    gc.freeze()
+    gc.enable()
     serve(config, gpus.devices, roots, inherited, lifeline)
 
 
