@@ -141,12 +141,11 @@ class Entry:
             return False
         files = self._folder / "tree" / "files"
         for name, mode, size in manifest:
-            target = archive.contained(working_folder, name)
             if size is None:
-                target.mkdir(exist_ok=True)
-                target.chmod(mode)
+                (folder := working_folder / name).mkdir(exist_ok=True)
+                folder.chmod(mode)
             else:
-                _link(files / name, target)
+                _link(f"{files}/{name}", f"{working_folder}/{name}")  # A Path costs more than the link.
         return True
 
     def _usable_file(self) -> Path | None:
@@ -184,13 +183,12 @@ class Entry:
         # From the top down, so that each folder is listed before what it holds.
         for parent, folder_names, file_names in os.walk(files):
             for name in folder_names + file_names:
-                path = Path(parent, name)
-                status = path.stat()
+                status = os.stat(path := f"{parent}/{name}")
                 mode, size = stat.S_IMODE(status.st_mode), None
                 if not stat.S_ISDIR(status.st_mode):
                     mode, size = mode & ~_WRITE_BITS, status.st_size
                     _seal(path, mode)
-                manifest.append((path.relative_to(files).as_posix(), mode, size))
+                manifest.append((path.removeprefix(f"{files}/"), mode, size))
         (draft / "manifest").write_text(json.dumps(manifest))
         remove_tree(str(self._folder / "tree"))
         draft.rename(self._folder / "tree")
@@ -227,8 +225,8 @@ def _remove_partials(folder: Path) -> None:
         remove_tree(str(partial))
 
 
-def _seal(path: Path, mode: int) -> None:
-    path.chmod(mode)
+def _seal(path: Path | str, mode: int) -> None:
+    os.chmod(path, mode)
     os.utime(path, ns=(_STAMP_NS, _STAMP_NS))
 
 
@@ -240,8 +238,9 @@ def _is_intact(path: Path | str, mode: int, size: int) -> bool:
     return (status.st_mode, status.st_size, status.st_mtime_ns) == (stat.S_IFREG | mode, size, _STAMP_NS)
 
 
-def _link(source: Path, target: Path) -> None:
-    target.unlink(missing_ok=True)
+def _link(source: Path | str, target: Path | str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(target)
     try:
         os.link(source, target)
     except OSError as error:
