@@ -87,7 +87,8 @@ def wide(_: str) -> Figures:
 def many_calls(_: str) -> Figures:
     with reef() as pool:
         warm(pool)
-        ratio = burst(pool, 100_000) / statistics.median(burst(pool, 10_000) for _ in range(3))
+        # A mean, since only some of the short bursts meet a full garbage collection.
+        ratio = burst(pool, 100_000) / statistics.mean(burst(pool, 10_000) for _ in range(10))
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         resident = []
         for _ in range(100):

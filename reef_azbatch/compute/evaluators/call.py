@@ -10,12 +10,11 @@ import re
 import threading
 from collections import deque
 from collections.abc import Collection, Generator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from reef_azbatch.compute.evaluators.condition import LightCondition
 from reef_azbatch.compute.evaluators.functions import Pickled
+from reef_azbatch.compute.evaluators.light_future import LightFuture
 from reef_azbatch.core.events import Posted
 from reef_azbatch.errors import BadInput, RemoteError, RemoteTraceback
 from reef_azbatch.protocol import values
@@ -66,7 +65,7 @@ class Owner(Protocol):
         """Forget a call that was cancelled before it began. Called with the lock held."""
 
 
-class Call(Future[T]):
+class Call(LightFuture[T]):
     """A future that can also be awaited, and reached while it runs.
 
     `cancel` works until the call is first in line at an evaluator; after that there is `stop`.
@@ -88,14 +87,10 @@ class Call(Future[T]):
     _promise: Promise | None = None
     _in_backlog = False
     _place: Any = None  # The owner's own note of where the call waits.
+    _order = 0
 
     def __init__(self, owner: Owner, work: Work | None) -> None:
-        # As Future.__init__ does, but for its threading.Condition, which is most of a call's cost here.
-        self._condition: Any = LightCondition()
-        self._state = "PENDING"
-        self._result = self._exception = None
-        self._waiters = []
-        self._done_callbacks: list[Any] = []
+        super().__init__()
         self._owner = owner
         self._work = work
 

@@ -1,4 +1,4 @@
-"""Unpickles results and runs futures' callbacks, away from the driver's loop and outside any lock."""
+"""Ends futures. Unpickling and callbacks can run the user's code, so they get a thread and no lock."""
 
 import logging
 import pickle
@@ -33,11 +33,8 @@ class Resolver:
         call._begin()
         call._over = True
         # A trip to the thread is needed only to keep the order, or to run the user's code.
-        if not failed and self._queued == self._resolved and _is_plain(outcome):
-            with call._condition:
-                if not call._done_callbacks:
-                    _resolve(call, outcome, failed)
-                    return
+        if self._queued == self._resolved and not failed and _finish_if_plain(call, outcome):
+            return
         self._queued += 1
         self._chores.put((self._resolve_queued, (call, outcome, failed)))
 
@@ -60,9 +57,14 @@ class Resolver:
             del item
 
 
-def _is_plain(outcome: Body | BaseException) -> bool:
-    """A small pickle that names no class or function."""
-    return type(outcome) is bytes and len(outcome) < SMALL_BYTES and pickle.STACK_GLOBAL not in outcome
+def _finish_if_plain(call: Call[Any], outcome: Body | BaseException) -> bool:
+    """Only for a small pickle that names no class or function."""
+    if type(outcome) is not bytes or len(outcome) >= SMALL_BYTES or pickle.STACK_GLOBAL in outcome:
+        return False
+    try:
+        return call._finish_unwatched(pickle.loads(outcome))
+    except Exception:
+        return False  # The thread meets the same error, and fails the future with it.
 
 
 def _resolve(call: Call[Any], outcome: Body | BaseException, failed: bool) -> None:

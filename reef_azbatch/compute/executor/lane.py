@@ -29,26 +29,31 @@ class Lane:
     waiting: int = 0  # The calls in the backlog; cancelled ones stay in the heap until they surface.
     unfinished: int = 0
     needed_all_at: float = 0.0  # When it last had a call for each container that it has asked for.
-    _heap: list[tuple[float, int, Call[Any]]] = field(default_factory=list)
+    # Pairs of numbers, which the garbage collector need not follow.
+    _heap: list[tuple[float, int]] = field(default_factory=list)
+    _calls: dict[int, Call[Any]] = field(default_factory=dict)
 
     def add(self, call: Call[Any]) -> None:
         """Dearest first, and otherwise in the order of submission, which a returned call keeps."""
         assert call._work
-        heapq.heappush(self._heap, (-(call._work.needs.cost or 0.0), call._place[1], call))
+        heapq.heappush(self._heap, (-(call._work.needs.cost or 0.0), call._order))
+        self._calls[call._order] = call
         call._in_backlog = True
         self.waiting += 1
 
     def first(self) -> Call[Any] | None:
-        while self._heap and self._heap[0][2]._over:
-            heapq.heappop(self._heap)
-        return self._heap[0][2] if self._heap else None
+        while self._heap:
+            if not (call := self._calls[self._heap[0][1]])._over:
+                return call
+            del self._calls[heapq.heappop(self._heap)[1]]
+        return None
 
     def take(self) -> Call[Any]:
         """The call that `first` has just given."""
         self.waiting -= 1
-        call = heapq.heappop(self._heap)[2]
+        call = self._calls.pop(heapq.heappop(self._heap)[1])
         call._in_backlog = False
         return call
 
     def calls(self) -> list[Call[Any]]:
-        return [call for *_, call in sorted(self._heap) if not call._over]
+        return [call for _, order in sorted(self._heap) if not (call := self._calls[order])._over]

@@ -55,7 +55,7 @@ class Scheduler:
         self._ended_busy: weakref.WeakSet[Container] = weakref.WeakSet()
 
     def submit(self, call: Call[Any], lane: Lane) -> None:
-        call._place = lane, next(self._order)
+        call._place, call._order = lane, next(self._order)
         self.unfinished += 1
         lane.unfinished += 1
         lane.add(call)
@@ -102,7 +102,7 @@ class Scheduler:
 
     def withdraw(self, call: Call[Any]) -> None:
         if call._in_backlog:
-            call._place[0].waiting -= 1
+            call._place.waiting -= 1
         self._count_out(call)
 
     def on_settled(self, call: Call[Any], worker: Worker, kind: int) -> None:
@@ -119,7 +119,7 @@ class Scheduler:
             if self.broken or call._stop_asked:
                 self.fail(call, self.broken or CallStopped("The call was stopped."))
             else:
-                call._place[0].add(call)
+                call._place.add(call)
         for lane in self.lanes:
             self._offer(lane)
 
@@ -240,7 +240,7 @@ class Scheduler:
         fitting = (seat for seat in self.seats.values() if seat.worker.calls and not seat.worker.recalling)
         if seat := max(fitting, key=lambda seat: len(seat.worker.calls), default=None):
             waiting = itertools.islice(seat.worker.calls.values(), 1, None)
-            if calls := [call for call in waiting if idler.lane.size.holds(call._place[0].size)]:
+            if calls := [call for call in waiting if idler.lane.size.holds(call._place.size)]:
                 seat.worker.recall(calls)
                 self._file(seat)
 
@@ -286,7 +286,7 @@ class Scheduler:
         seat.files_placed = False
 
     def _count_out(self, call: Call[Any]) -> None:
-        call._place[0].unfinished -= 1
+        call._place.unfinished -= 1
         self.unfinished -= 1
         if not self.unfinished:
             self.lock.notify_all()

@@ -1,0 +1,73 @@
+"""A `Future` of two objects instead of a dozen, since collecting garbage was most of a call's cost.
+
+It keeps the private fields that `wait` and `as_completed` use.
+"""
+
+import threading
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_RLock: Any = type(threading.RLock())
+
+
+class _Condition(_RLock):  # type: ignore[misc]
+    """The part of `threading.Condition` that a future uses."""
+
+    __slots__ = ("_sleepers",)
+
+    def __init__(self) -> None:
+        self._sleepers: tuple[Any, ...] = ()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        sleeper = threading.Lock()
+        sleeper.acquire()
+        self._sleepers += (sleeper,)
+        depth = self._release_save()
+        try:
+            return sleeper.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+        finally:
+            self._acquire_restore(depth)
+            self._sleepers = tuple(other for other in self._sleepers if other is not sleeper)
+
+    def notify_all(self) -> None:
+        if sleepers := self._sleepers:
+            self._sleepers = ()
+            for sleeper in sleepers:
+                sleeper.release()
+
+
+class LightFuture(Future[T]):
+    # The waiters and the callbacks, which most futures never have.
+    _watchers: tuple[list[Any], list[Any]] | None = None
+
+    def __init__(self) -> None:
+        self._condition: Any = _Condition()
+        self._state = "PENDING"
+        self._result = self._exception = None
+
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        return self._watched()[0]
+
+    @property
+    def _done_callbacks(self) -> list[Any]:
+        return self._watched()[1]
+
+    def set_result(self, result: T) -> None:
+        if not self._finish_unwatched(result):
+            super().set_result(result)
+
+    def _finish_unwatched(self, result: T) -> bool:
+        """Set the result and return True, unless that could run a callback."""
+        with self._condition:
+            if self._watchers or self._state != "RUNNING":
+                return False
+            self._result, self._state = result, "FINISHED"
+            self._condition.notify_all()
+            return True
+
+    def _watched(self) -> tuple[list[Any], list[Any]]:
+        with self._condition:
+            self._watchers = self._watchers or ([], [])
+            return self._watchers
