@@ -16,8 +16,8 @@
 
   function clock(seconds) {
     if (seconds < 120) return `${+seconds.toFixed(3)} s`;
-    const whole = Math.floor(seconds), hours = Math.floor(whole / 3600), minutes = Math.floor(whole / 60) % 60;
-    const rest = +(seconds % 60).toFixed(2);
+    const ms = Math.round(seconds * 1000), hours = Math.floor(ms / 3600000), minutes = Math.floor(ms / 60000) % 60;
+    const rest = (ms % 60000) / 1000;
     return [hours && `${hours} h`, minutes && `${minutes} min`, rest && `${rest} s`].filter(Boolean).join(" ");
   }
 
@@ -122,7 +122,8 @@
         const height = Math.max(3, rowHeight - gap), px = x(row.phases[3]);
         pen.fillStyle = colours.lost;
         pen.fillRect(px, middle(i) - height / 2, 6, height);
-        if (every === 1) text(row.outcome, px + 10, middle(i), "left", colours.lost);
+        const fits = every === 1 && px + 10 + pen.measureText(row.outcome).width <= left + width + RIGHT;
+        if (fits) text(row.outcome, px + 10, middle(i), "left", colours.lost);
       }
     });
     const size = every === 1 ? 5.5 : 3.5;
@@ -186,6 +187,7 @@
   }
 
   canvas.onpointerdown = (event) => {
+    if (event.button) return; // A context menu would take the release, and leave the box stuck to the pointer.
     drag = [event.offsetX, event.offsetY];
     canvas.setPointerCapture(event.pointerId);
   };
