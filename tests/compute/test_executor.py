@@ -512,3 +512,23 @@ def test_the_users_code_runs_on_the_results_thread_and_results_keep_their_order(
     assert later.result(PATIENCE) == 0
     assert threads[0].name == "reef-azbatch-results"
     assert pool.submit(NamesItsUnpickler).result(PATIENCE) == threads[0].ident
+
+
+def test_longer_calls_that_went_ahead_after_short_ones_do_not_keep_a_dearer_one_waiting(executor):
+    pool = executor(1)
+    assert not any(pool.map(int, [0] * 4000, timeout=PATIENCE))
+    longer = [pool.submit(time.sleep, 0.1) for _ in range(400)]
+
+    assert pool.options(cost=1).submit(int).result(PATIENCE) == 0
+    assert sum(call.done() for call in longer) < 100
+
+
+def test_ctrl_c_while_wait_holds_the_futures_locks_still_ends_the_job(batch_emulator):
+    with pytest.raises(KeyboardInterrupt), Executor(1, settings=batch_emulator.settings) as pool:  # noqa: PT012
+        futures = [*occupy(pool), *(pool.submit(int) for _ in range(3))]
+        for future in futures:
+            future._condition.acquire()  # As `wait` does first.
+        raise KeyboardInterrupt
+
+    assert all(future.done() for future in futures)
+    assert set(job_states(batch_emulator)) <= {"terminating", "completed"}

@@ -1,4 +1,4 @@
-"""It leans on the private fields of `Future`, so CI runs these on a second version of Python too."""
+"""It leans on the private fields of `Future`, so CI runs these on other versions of Python too."""
 
 import threading
 from concurrent.futures import Future, InvalidStateError, TimeoutError, as_completed, wait

@@ -15,15 +15,15 @@ def test_short_calls_fill_the_window_however_far_the_node_is(round_trip):
     assert pace.window == MOST_TICKETS
 
 
-@pytest.mark.parametrize("round_trip", [0.0005, 0.02, 60])
-def test_long_calls_after_short_ones_close_the_window_again(round_trip):
+@pytest.mark.parametrize(
+    ("seconds", "round_trip", "window"), [(0.02, 0.0005, 4), (0.1, 0.0005, 2), (0.1, 0.02, 2), (5, 60, 2)]
+)
+def test_one_longer_call_after_many_short_ones_closes_the_window(seconds, round_trip, window):
     pace = Pace()
     pace.note(5000, 0.1, round_trip)
     assert pace.window == MOST_TICKETS
-    for _ in range(2):
-        pace.note(1, 5.0, round_trip)
-    assert pace.window == 2
-    assert pace.usual_seconds == pytest.approx(5.0, rel=0.01)
+    pace.note(1, seconds, round_trip)
+    assert pace.window == window
 
 
 def test_one_short_call_does_not_open_the_window_wide():

@@ -3,6 +3,7 @@
 It keeps the private fields that `wait` and `as_completed` use.
 """
 
+import gc
 import threading
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -35,6 +36,13 @@ class _Condition(_RLock):  # type: ignore[misc]
             self._sleepers = ()
             for sleeper in sleepers:
                 sleeper.release()
+
+
+def release_interrupted() -> None:
+    """Ctrl-C in `wait` or `as_completed` can leave this thread holding the locks of their futures."""
+    for found in gc.get_objects():
+        while type(found) is _Condition and found._is_owned():
+            found.release()
 
 
 class LightFuture(Future[T]):

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import queue
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from reef_azbatch.protocol.calls import Body
 log = logging.getLogger(__name__)
 
 SMALL_BYTES = 1024
+_NAME_OPCODES = re.compile(b"[%b]" % (pickle.STACK_GLOBAL + pickle.EXT1 + pickle.EXT2 + pickle.EXT4))
 
 
 class Resolver:
@@ -59,7 +61,7 @@ class Resolver:
 
 def _finish_if_plain(call: Call[Any], outcome: Body | BaseException) -> bool:
     """Only for a small pickle that names no class or function."""
-    if type(outcome) is not bytes or len(outcome) >= SMALL_BYTES or pickle.STACK_GLOBAL in outcome:
+    if type(outcome) is not bytes or len(outcome) >= SMALL_BYTES or _NAME_OPCODES.search(outcome):
         return False
     try:
         return call._finish_unwatched(pickle.loads(outcome))

@@ -9,6 +9,8 @@ AHEAD_SECONDS = 0.05
 # A slow answer may only have meant a busy driver, so it counts for no more than this.
 LONGEST_ROUND_TRIP_SECONDS = 0.5
 MEMORY_SECONDS = 0.1
+# Calls this many times as long as usual are of another kind, if that is more than jitter.
+SLOW_FACTOR, JITTER_SECONDS = 4, 0.005
 
 
 class Pace:
@@ -24,6 +26,8 @@ class Pace:
         """Results come in bunches. This one took `seconds`, with any wait for the link."""
         round_trip = min(round_trip, LONGEST_ROUND_TRIP_SECONDS)
         kept = math.exp(-seconds / (MEMORY_SECONDS + round_trip))
+        if seconds - round_trip > JITTER_SECONDS + SLOW_FACTOR * calls * self.usual_seconds:
+            kept = 0.0  # Or a thousand quick calls would outweigh them for a long while.
         self._seconds = kept * self._seconds + seconds
         self._calls = kept * self._calls + calls
         self.usual_seconds = max(1e-6, self._seconds / self._calls)

@@ -74,10 +74,15 @@ class Scheduler:
         self.on_room(seat.worker)
 
     def hold_back(self, seat: Seat) -> None:
-        """Its running call is a slow one, so the calls behind that go elsewhere."""
+        """It is slow, so the calls behind its running one go back to the backlog."""
         seat.stalled = True
         seat.worker.recall()
         self._file(seat)
+
+    def feed_idle(self) -> None:
+        """A seat may have fallen idle while the others were in the middle of a recall."""
+        if self._idle:
+            self._steal_for(next(reversed(self._idle)))
 
     def had_calls(self, container: Container) -> bool:
         """Whether a lost container held calls. Its evaluator's end may be known by now, or not."""

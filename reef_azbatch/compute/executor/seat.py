@@ -10,12 +10,12 @@ from typing import Any
 from reef_azbatch.compute.evaluators.call import Call
 from reef_azbatch.compute.evaluators.worker import Worker
 from reef_azbatch.compute.executor.lane import Lane
-from reef_azbatch.compute.executor.pace import Pace
+from reef_azbatch.compute.executor.pace import SLOW_FACTOR, Pace
 from reef_azbatch.driver.process import Process
 from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
 
-# A call that has run this much longer than usual has the calls behind it recalled.
-SLOW_SECONDS, SLOW_FACTOR = 0.5, 4
+# Calls that were sent ahead are not taken back to save less than this.
+SLOW_SECONDS = 0.5
 
 
 def goes_alone(call: Call[Any]) -> bool:
@@ -70,8 +70,11 @@ class Seat:
         return self.pace.window - len(self.worker.calls)
 
     def is_slow(self, now: float) -> bool:
-        usual = max(SLOW_SECONDS, SLOW_FACTOR * self.pace.usual_seconds)
-        return len(self.worker.calls) > 1 and now - self.worker.busy_since > usual
+        """Whether its running call, or its calls as a whole, take much longer than was expected."""
+        held, usual = len(self.worker.calls), self.pace.usual_seconds
+        if held > 2 * self.pace.window and held * usual > SLOW_SECONDS:
+            return True
+        return held > 1 and now - self.worker.busy_since > max(SLOW_SECONDS, SLOW_FACTOR * usual)
 
     def is_overdue(self, now: float, slack: float) -> bool:
         """The evaluator enforces a time limit itself, unless the call has taken over the alarm signal."""

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+from reef_azbatch.compute.evaluators.light_future import release_interrupted
 from reef_azbatch.compute.executor.budget import Budget
 from reef_azbatch.compute.executor.scheduler import Scheduler
 from reef_azbatch.core.events import Event, EvictionNotice, LaunchFailed, Waiting, WaitReason
@@ -65,6 +66,7 @@ class Supervisor:
     def abandon(self) -> None:
         """End the job now, and fail whatever has not ended."""
         self.shutting_down = True
+        release_interrupted()
         with self._scheduler.lock:
             self._spared_until = -math.inf
             self._cancel_waiting()
@@ -139,6 +141,7 @@ class Supervisor:
             elif seat.is_overdue(now, self._manager.settings.shim_timeout):
                 seat.overran = True
                 seat.worker.process.stop(0)
+        scheduler.feed_idle()
         self.budget.balance(now)
 
     def _cancel_waiting(self) -> None:
