@@ -10,7 +10,7 @@ from reef_azbatch.node.config import Config, Misconfigured
 from reef_azbatch.node.gpus import claim_gpus
 from reef_azbatch.node.messages import describe, log
 from reef_azbatch.node.scratch import ScratchRoots
-from reef_azbatch.node.system import startup
+from reef_azbatch.node.system import kernel, startup
 from reef_azbatch.protocol.contract import ShimExit, ShimVariable
 
 HELP = """\
@@ -54,6 +54,7 @@ def main() -> NoReturn:
     )
     inherited = dict(os.environb)
     _configure_grpc()
+    kernel.use_one_heap()
 
     # Only now, since gRPC starts threads that a fork would lose.
     gc.disable()  # All that is imported stays, so there is nothing to collect, now or later.

@@ -25,6 +25,7 @@ from reef_azbatch.node.memory import MemoryWatch
 from reef_azbatch.node.messages import describe, log
 from reef_azbatch.node.process import Process, Services
 from reef_azbatch.node.scratch import ScratchRoots
+from reef_azbatch.node.system import kernel
 from reef_azbatch.node.system.guardian import die_of
 from reef_azbatch.node.system.signals import signal_name
 from reef_azbatch.node.system.startup import Lifeline
@@ -41,6 +42,7 @@ _FAREWELL_SECONDS = 10.0
 _FAREWELL_TRIES = 3
 _LONGEST_SHUTDOWN_SECONDS = 15.0
 _STARTED_DELAY_SECONDS = 0.01
+_TRIM_SECONDS = 5.0
 _CRASHED = 1
 
 
@@ -121,6 +123,7 @@ class Shim:
         self._start(self._keep_vigil())
         self._start(self._services.memory.run())
         self._start(self._remove_abandoned_scratch())
+        self._start(self._stay_small())
         if self._config.locator:
             self._start(follow_gateway(self._connection, self._locator_link))
         self._watch_for_eviction()
@@ -187,6 +190,11 @@ class Shim:
     async def _remove_abandoned_scratch(self) -> None:
         with contextlib.suppress(OSError):
             await self._services.disk.run(self._roots.remove_abandoned)
+
+    async def _stay_small(self) -> None:
+        while True:
+            await asyncio.sleep(_TRIM_SECONDS)
+            kernel.return_free_memory()
 
     async def _leave_farewell(self) -> None:
         """Store what the driver has not acknowledged, in case it was only paused."""

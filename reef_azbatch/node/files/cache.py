@@ -239,11 +239,13 @@ def _is_intact(path: Path | str, mode: int, size: int) -> bool:
 
 
 def _link(source: Path | str, target: Path | str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(target)
     try:
         os.link(source, target)
+    except FileExistsError:
+        os.unlink(target)
+        _link(source, target)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EMLINK, errno.EPERM, errno.ENOTSUP):
             raise
+        Path(target).unlink(missing_ok=True)  # It may be a link into the cache.
         shutil.copy(source, target)

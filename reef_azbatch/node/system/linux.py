@@ -16,7 +16,9 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _WNOTHREAD = 0x20000000
 _RLIMIT_LOCKS = 10
+_M_ARENA_MAX = -8
 _PAGE_BYTES = resource.getpagesize()
+_libc = ctypes.CDLL(None)
 
 
 def adopt_orphans() -> None:
@@ -67,6 +69,18 @@ def unshared_memory(process: Sighting) -> int:
     except OSError:
         return 0
     return (int(sizes.get(b"Pss", 0)) - int(sizes.get(b"Pss_File", 0))) * 1024
+
+
+def use_one_heap() -> None:
+    """Call it before any thread starts. glibc would give each a heap that `malloc_trim` cannot shrink."""
+    with contextlib.suppress(AttributeError):
+        _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a large transfer has freed. Other C libraries have no need of this."""
+    with contextlib.suppress(AttributeError):
+        _libc.malloc_trim(0)
 
 
 def handles_signal(pid: int, number: int) -> bool:
@@ -125,4 +139,4 @@ def _read(pid: int | str, name: str) -> bytes:
 
 
 def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+    _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

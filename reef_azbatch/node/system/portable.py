@@ -40,6 +40,14 @@ def unshared_memory(process: Sighting) -> int:
         return 0
 
 
+def use_one_heap() -> None:
+    """Only glibc needs telling."""
+
+
+def return_free_memory() -> None:
+    """The allocator does that by itself."""
+
+
 def handles_signal(pid: int, number: int) -> bool:
     return False
 
