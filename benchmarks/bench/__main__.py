@@ -37,7 +37,8 @@ def report(samples: Samples) -> None:
 def turns(options: argparse.Namespace) -> Iterator[tuple[int, str, str]]:
     for number in range(1, options.rounds + 1):
         for trial in (trial for trial in options.trials if number <= TRIALS[trial].most_rounds):
-            for contender in TRIALS[trial].contenders:
+            # Back and forth, so that a machine which warms up or slows down favours nobody.
+            for contender in TRIALS[trial].contenders[:: 1 if number % 2 else -1]:
                 if contender in (options.contenders or [contender]):
                     yield number, trial, contender
 

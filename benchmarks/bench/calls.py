@@ -9,12 +9,13 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import as_completed
 from pathlib import Path
 
 import psutil
 
 from bench import work
-from bench.contenders import CONTENDERS, WORKERS, Pool, reef
+from bench.contenders import CONTENDERS, WORKERS, Pool, gather_results, reef
 
 Figures = dict[str, float]
 
@@ -40,6 +41,14 @@ def burst(pool: Pool, count: int) -> float:
     return timed(run)
 
 
+def echo(pool: Pool, data: bytes) -> float:
+    began = time.perf_counter()
+    [returned] = pool.gather([pool.submit(work.echo, data)])
+    seconds = time.perf_counter() - began
+    assert returned == data
+    return seconds
+
+
 def overheads(name: str) -> Figures:
     """The contender's own package is first imported in here."""
     began = time.perf_counter()
@@ -47,12 +56,15 @@ def overheads(name: str) -> Figures:
         pool.gather([pool.submit(work.noop)])
         figures = {"cold start": time.perf_counter() - began}
         warm(pool)
-        trips = [timed(lambda: pool.gather([pool.submit(work.noop)])) for _ in range(1000)]
+        alone = pool.submit_alone or pool.submit
+        trips = [timed(lambda: pool.gather([alone(work.noop)])) for _ in range(1000)]
         figures["round trip"] = statistics.median(trips) * 1e3
         figures["no-op rate"] = 10_000 / burst(pool, 10_000)
+        if pool.gather is gather_results:
+            watched = timed(lambda: list(as_completed([pool.submit(work.noop) for _ in range(10_000)])))
+            figures["watched rate"] = 10_000 / watched
         data = random.randbytes(10**8)
-        echoes = [timed(lambda: pool.gather([pool.submit(work.echo, data)])) for _ in range(3)]
-        figures["100 MB"] = statistics.median(echoes)
+        figures["100 MB"] = statistics.median(echo(pool, data) for _ in range(3))
         if name in ("reef", "Ray tasks", "Dask"):  # The others do not retry.
             [killed_at] = pool.gather([pool.submit(work.die_once, str(Path("killed").absolute()))])
             figures["recovery"] = time.time() - killed_at
@@ -81,20 +93,22 @@ def mixed(name: str) -> Figures:
 def wide(_: str) -> Figures:
     with reef(32) as pool:
         warm(pool, 32)
-        return {"wide": _over_greedy(pool, [1.0] * 320, 32)}
+        seconds = timed(lambda: pool.gather([pool.submit(work.nap, 1.0) for _ in range(320)]))
+        return {"wide": 100 * (seconds / 10 - 1)}
 
 
 def many_calls(_: str) -> Figures:
     with reef() as pool:
         warm(pool)
-        # A mean, since only some of the short bursts meet a full garbage collection.
-        ratio = burst(pool, 100_000) / statistics.mean(burst(pool, 10_000) for _ in range(10))
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        resident = []
+        times, resident = [], []
         for _ in range(100):
-            burst(pool, 10_000)
+            times.append(burst(pool, 10_000))
             resident.append(sum(member.memory_info().rss for member in family) / 1e6)
-    return {"calls x10": ratio, "memory growth": resident[-1] - resident[9]}
+        # Last, since the memory that it frees would hide a leak.
+        long = statistics.mean(burst(pool, 100_000) for _ in range(3))
+    # Means, since only some of the short bursts meet a full garbage collection.
+    return {"calls x10": long / statistics.mean(times), "memory growth": resident[-1] - resident[9]}
 
 
 @contextlib.contextmanager

@@ -18,14 +18,16 @@ from typing import Any
 WORKERS = 2
 
 
-def _results(futures: list[Any]) -> list[Any]:
+def gather_results(futures: list[Any]) -> list[Any]:
     return [future.result() for future in futures]
 
 
 @dataclass(frozen=True)
 class Pool:
     submit: Callable[..., Any]
-    gather: Callable[[list[Any]], list[Any]] = _results
+    gather: Callable[[list[Any]], list[Any]] = gather_results
+    # For one call at a time, where `submit` takes the workers in turn: the same one is quicker.
+    submit_alone: Callable[..., Any] | None = None
 
 
 @contextlib.contextmanager
@@ -78,10 +80,13 @@ def ray_actors() -> Iterator[Pool]:
             def pid_after(self, seconds: float) -> int:
                 return work.pid_after(seconds)
 
-        actors = itertools.cycle([ray.remote(Worker).remote() for _ in range(WORKERS)])
-        yield Pool(
-            lambda function, *arguments: getattr(next(actors), function.__name__).remote(*arguments), ray.get
-        )
+        actors = [ray.remote(Worker).remote() for _ in range(WORKERS)]
+
+        def submit(turns: Iterator[Any], function: Callable[..., Any], *arguments: Any) -> Any:
+            return getattr(next(turns), function.__name__).remote(*arguments)
+
+        in_turn, first = itertools.cycle(actors), itertools.repeat(actors[0])
+        yield Pool(functools.partial(submit, in_turn), ray.get, functools.partial(submit, first))
 
 
 @contextlib.contextmanager

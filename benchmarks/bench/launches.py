@@ -1,23 +1,27 @@
 """Measurements of launches, files and the shim."""
 
 import contextlib
+import itertools
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
 from bench import work
-from bench.calls import Figures, timed
-from bench.contenders import WORKERS
-from reef_azbatch import Allocated, Container, Executor, Exited, ResourceManager, Settings
+from bench.calls import Figures, burst, echo, timed
+from bench.contenders import WORKERS, Pool
+from reef_azbatch import Allocated, Container, Evaluator, Executor, Exited, ResourceManager, Settings
 from reef_azbatch.testing import BatchEmulator
 
 LAUNCHES = 2000
 SCHEDULING_DELAY_SECONDS = 1.0
 ITEMS = 400
+REST_SECONDS = 6
 
 
 def _allocate(manager: ResourceManager, count: int) -> list[Container]:
@@ -26,14 +30,19 @@ def _allocate(manager: ResourceManager, count: int) -> list[Container]:
     return [next(event.container for event in events if isinstance(event, Allocated)) for _ in range(count)]
 
 
-def _launch_here() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["true"], cwd=folder, capture_output=True, check=True)
+def _launch_here(count: int) -> None:
+    for _ in range(count):
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run(["true"], cwd=folder, capture_output=True, check=True)
 
 
 def launches(name: str) -> Figures:
     if name == "local loop":
-        return {"launch rate": LAUNCHES / timed(lambda: [_launch_here() for _ in range(LAUNCHES)])}
+        return {"launch rate": LAUNCHES / timed(lambda: _launch_here(LAUNCHES))}
+    if name == "two loops":
+        with ThreadPoolExecutor(WORKERS) as loops:
+            shares = [LAUNCHES // WORKERS] * WORKERS
+            return {"launch rate": LAUNCHES / timed(lambda: list(loops.map(_launch_here, shares)))}
     with ResourceManager(Settings()) as manager:
         containers = _allocate(manager, WORKERS)
         began, left = time.perf_counter(), LAUNCHES - WORKERS
@@ -50,19 +59,32 @@ def launches(name: str) -> Figures:
                     left -= 1
                 if ended == LAUNCHES:
                     break
-        rate = LAUNCHES / (time.perf_counter() - began)
+        return {"launch rate": LAUNCHES / (time.perf_counter() - began)}
+
+
+def shim_memory(_: str) -> Figures:
+    """One shim after each kind of work, once it has had time to give memory back."""
+    with ResourceManager(Settings()) as manager:
+        [container] = _allocate(manager, 1)
         family = psutil.Process().children(recursive=True)
-        shims = [member for member in family if "reef_azbatch.node" in member.cmdline()]
-        before = max(shim.memory_info().rss for shim in shims)
-        Path("input").write_bytes(bytes(1 << 20))
-        assert containers[0].launch(["true"], files=["input"], outputs=["input"]).wait().ok
-        after = max((shim.memory_info() for shim in shims), key=lambda memory: memory.rss)
-        return {
-            "launch rate": rate,
-            "shim memory": before / 1e6,
-            "shim memory later": after.rss / 1e6,
-            "shim memory unshared": (after.rss - after.shared) / 1e6,
-        }
+        [shim] = [member for member in family if "reef_azbatch.node" in member.cmdline()]
+
+        def at_rest() -> float:
+            time.sleep(REST_SECONDS)
+            return shim.memory_info().rss / 1e6
+
+        assert all(container.launch(["true"]).wait().ok for _ in range(LAUNCHES))
+        with Evaluator(container) as evaluator:
+            burst(pool := Pool(evaluator.submit), 10_000)
+            figures = {"shim memory": at_rest()}
+            Path("input").write_bytes(bytes(1 << 20))
+            assert container.launch(["true"], files=["input"], outputs=["input"]).wait().ok
+            figures["shim after files"] = at_rest()
+            echo(pool, bytes(10**8))
+            figures["shim under load"] = shim.memory_info().rss / 1e6
+            figures["shim after load"] = at_rest()
+        figures["shim libraries"] = shim.memory_info().shared / 1e6
+        return figures | {"guardian": shim.parent().memory_info().rss / 1e6}
 
 
 def many_files(_: str) -> Figures:
@@ -70,17 +92,21 @@ def many_files(_: str) -> Figures:
     with ResourceManager(Settings()) as manager:
         [container] = _allocate(manager, 1)
 
+        turns = itertools.count()
+
         def there_and_back(count: int) -> float:
-            folder = Path(f"files-{count}")
+            folder = Path(f"files-{next(turns)}")
             for number in range(count):
                 (path := folder / str(number % 50) / str(number)).parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(f"{count} {number}".ljust(1000))
+                path.write_text(f"{folder} {number}".ljust(1000))
             began = time.perf_counter()
             assert container.launch(["true"], files=[folder], outputs=[folder.name]).wait().ok
             return time.perf_counter() - began
 
         there_and_back(10)
-        return {"files x10": there_and_back(20_000) / there_and_back(2000)}
+        # As many files on each side, so that both meet the disk's periodic work alike.
+        few = statistics.mean(there_and_back(2000) for _ in range(10))
+        return {"files x10": there_and_back(20_000) / few}
 
 
 def task_for_each(name: str) -> Figures:
@@ -108,4 +134,6 @@ def task_for_each(name: str) -> Figures:
             )
             while any(True for _ in batch.list_tasks("job", filter="state ne 'completed'", select=["id"])):
                 time.sleep(0.2)
-        return {"items": time.perf_counter() - began}
+            seconds = time.perf_counter() - began
+            assert [task.execution_info.exit_code for task in batch.list_tasks("job")] == [0] * ITEMS
+        return {"items": seconds}
