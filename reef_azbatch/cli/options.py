@@ -15,6 +15,7 @@ local_option = click.option(
 settings_option = click.option(
     "--settings", "path", metavar="FILE", help="By default ./reef-azbatch.toml, if it exists."
 )
+results_option = click.option("--results", metavar="DIR", help="Where outputs go; by default ./reef-results.")
 _LAUNCH_OPTIONS = [
     click.option(
         "-n",
@@ -49,7 +50,7 @@ def launch_options(command: Callable[..., None]) -> Callable[..., None]:
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command a `settings` argument."""
 
-    @click.option("--results", metavar="DIR", help="Where outputs go; by default ./reef-results.")
+    @results_option
     @local_option
     @settings_option
     @functools.wraps(command)

@@ -2,7 +2,7 @@
 
 import click
 
-from reef_azbatch.cli.options import parse_variables, with_settings
+from reef_azbatch.cli.options import parse_variables, results_option, settings_option
 from reef_azbatch.cli.reporting import json_option, print_json, print_log, say
 from reef_azbatch.settings import Settings
 
@@ -20,11 +20,13 @@ from reef_azbatch.settings import Settings
     "--send-keys", is_flag=True, help="Send the account's keys to the node, if it has no managed identity."
 )
 @json_option
-@with_settings
+@results_option
+@settings_option
 @click.argument("script")
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
 def submit(
-    settings: Settings,
+    results: str | None,
+    path: str | None,
     detach: bool,
     files: tuple[str, ...],
     variables: tuple[str, ...],
@@ -43,7 +45,7 @@ def submit(
     job = jobs.submit(
         script,
         arguments,
-        settings=settings,
+        settings=Settings.load(path, **({} if results is None else {"results_dir": results})),
         files=files,
         env=parse_variables(variables),
         requirements=requirements,

@@ -89,7 +89,8 @@ async def choose_placement(settings: Settings, batch: Batch, pools: Pools, head:
     if mixed and not settings.subnet_id and not settings.on_loopback:
         log.warning(
             "Batch may refuse spot nodes beside the dedicated one that holds the gateway or the driver. "
-            "If it does, set subnet_id, or spot = false."
+            "If it does, set spot = false, or %s.",
+            "set subnet_id" if head is Head.GATEWAY else "use an existing pool that has a subnet",
         )
     ask_batch = inter_node and not (mixed and settings.subnet_id)
     fields = new_pools.pool_fields(settings, shape, image, inter_node=ask_batch, inbound=inbound)

@@ -18,6 +18,8 @@ CLOCK_GRAIN_SECONDS = 2.0
 
 
 class State(str, Enum):
+    """How a job of the account stands, which decides whether `clean` may end it."""
+
     LIVE = "live"
     ORPHANED = "orphaned"
     UNKNOWN = "unknown"

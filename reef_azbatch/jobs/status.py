@@ -23,6 +23,8 @@ _GONE = "Its Batch job has been deleted."
 
 
 class DriverState(str, Enum):
+    """How far a submitted driver has got."""
+
     WAITING = "waiting"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
