@@ -103,7 +103,7 @@ class JobThread:
         print(
             "reef-azbatch: running on this machine, on the embedded emulator, not on Azure.", file=sys.stderr
         )
-        with contextlib.closing(EmulatorProcess(keep_container=OUTPUTS_CONTAINER)) as emulator:
+        with contextlib.closing(EmulatorProcess(keep_container=OUTPUTS_CONTAINER, eager=True)) as emulator:
             try:
                 yield lambda: self._settings.with_account(emulator.account().environment())
             except EmulatorError as error:

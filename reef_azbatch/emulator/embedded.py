@@ -25,11 +25,13 @@ def main(encoded_options: str) -> None:
     os._exit(0)  # All is tidy, and the parent is waiting: skip the interpreter's slow teardown.
 
 
-async def _serve_parent(parent: int, keep_container: str | None, proxy_links: bool, tls: bool) -> None:
+async def _serve_parent(
+    parent: int, keep_container: str | None, proxy_links: bool, tls: bool, eager: bool
+) -> None:
     stop = stop_on_signals()
     # The parent never writes, so a readable pipe is a closed one.
     asyncio.get_running_loop().add_reader(0, stop.set)
-    emulator = running(port=0, proxy_links=proxy_links, keep_container=keep_container, tls=tls)
+    emulator = running(port=0, proxy_links=proxy_links, keep_container=keep_container, tls=tls, eager=eager)
     async with emulator as (account, root):
         _tell_parent(READY + json.dumps({"account": asdict(account), "root": str(root)}))
         # The pipe outlives a parent whose forked children still hold it.

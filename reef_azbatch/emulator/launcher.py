@@ -26,10 +26,16 @@ class EmulatorProcess:
             disk as plain files, and a line on stderr says where.
         proxy_links: Send each node's gRPC traffic through a proxy, so that it can be cut.
         tls: Serve https, which the SDKs demand for tokens. Clients must trust `Account.ca_file`.
+        eager: Finish each resize at once, for work that is not a test of how a client waits.
     """
 
     def __init__(
-        self, *, keep_container: str | None = None, proxy_links: bool = False, tls: bool = False
+        self,
+        *,
+        keep_container: str | None = None,
+        proxy_links: bool = False,
+        tls: bool = False,
+        eager: bool = False,
     ) -> None:
         if os.name != "posix":
             raise EmulatorError("The emulator needs Linux or macOS. On Windows, run it under WSL.")
@@ -44,6 +50,7 @@ class EmulatorProcess:
             "keep_container": keep_container,
             "proxy_links": proxy_links,
             "tls": tls,
+            "eager": eager,
         }
         try:
             self._child = subprocess.Popen(

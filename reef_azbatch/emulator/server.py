@@ -71,7 +71,7 @@ def stop_on_signals() -> asyncio.Event:
 
 @contextlib.asynccontextmanager
 async def running(
-    *, port: int, proxy_links: bool, keep_container: str | None, tls: bool = False
+    *, port: int, proxy_links: bool, keep_container: str | None, tls: bool = False, eager: bool = False
 ) -> AsyncIterator[tuple[Account, Path]]:
     """Serve for the length of the block, which is given the account and the temporary folder."""
     async with contextlib.AsyncExitStack() as stack:
@@ -102,7 +102,8 @@ async def running(
             f"BlobEndpoint={endpoint}/{_STORAGE_ACCOUNT};"
         )
         account = Account(endpoint, _BATCH_ACCOUNT, _new_key(), connection_string, ca_file)
-        gate = _assemble(account, storage_key, metadata_url, root, processes, links, endpoints)
+        state = State(allocation_delay=0.0) if eager else State()
+        gate = _assemble(state, account, storage_key, metadata_url, root, processes, links, endpoints)
         await _start(stack, gate.handle, listener, context)
         if tls:
             await _start(stack, gate.metadata, plain_listener, None)
@@ -123,6 +124,7 @@ async def _start(
 
 
 def _assemble(
+    state: State,
     account: Account,
     storage_key: str,
     metadata_url: str,
@@ -131,7 +133,7 @@ def _assemble(
     links: Links,
     endpoints: Endpoints,
 ) -> Gate:
-    state, faults, log = State(), Faults(), RequestLog()
+    faults, log = Faults(), RequestLog()
     store = BlobStore(root)
     entra = Entra(account.endpoint, faults)
     keys = BlobKeys(_STORAGE_ACCOUNT, storage_key, entra, https=account.ca_file is not None)

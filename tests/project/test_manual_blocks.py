@@ -19,7 +19,7 @@ from reef_azbatch import Settings
 # Shell commands that are not run, and why. Any other must be a `reef-azbatch` command.
 NOT_RUN = {
     r"(\w+=\$\()?az ": "needs an Azure subscription",
-    r"pip install |python -m venv ": "needs a package index",
+    r"pip install |python -m venv |\. \.venv/bin/activate": "needs a package index",
     r"make |\.ci/run": "installs packages, and runs these tests or the benchmarks",
     r"(\w+=\S+ )*(\.venv/bin/python -m )?pytest ": "runs other tests",
 }
