@@ -57,9 +57,11 @@ def test_reset_comes_before_the_effect_and_a_lost_reply_after(cloud: Cloud) -> N
     cloud.reset_connections("create_job", count=1)
     cloud.lose_replies("create_job", count=1)
 
-    for name in ("reset", "lost"):
-        with pytest.raises(AzureError, match="reset"):
-            cloud.add_job(name)
+    # urllib3 swallows a reset that comes while it sends the body, and then finds the connection closed.
+    with pytest.raises(AzureError, match=r"reset|closed connection without response"):
+        cloud.add_job("reset")
+    with pytest.raises(AzureError, match="reset"):
+        cloud.add_job("lost")
 
     assert [job["id"] for job in cloud.jobs()] == ["lost"]
 
