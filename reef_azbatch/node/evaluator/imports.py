@@ -1,6 +1,5 @@
 """Imports from the driver what the node does not have: the modules beside the user's script."""
 
-import importlib.abc
 import importlib.util
 import linecache
 import pickle
@@ -9,13 +8,14 @@ import threading
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
 from reef_azbatch.node.evaluator.wire import Wire
 from reef_azbatch.protocol.calls import Body, Kind
 
 
-class DriverFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """The last finder to be asked."""
+class DriverFinder:
+    """The last finder to be asked, and its loader. `importlib.abc` would add a fifth to the start-up."""
 
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
@@ -39,9 +39,13 @@ class DriverFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             self._absent.add(fullname)
             return None
         source, origin, is_package = pickle.loads(answer[1])
-        spec = ModuleSpec(fullname, self, origin=origin, loader_state=source, is_package=is_package)
+        loader: Any = self
+        spec = ModuleSpec(fullname, loader, origin=origin, loader_state=source, is_package=is_package)
         spec.has_location = origin is not None
         return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """An ordinary module will do."""
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
