@@ -19,6 +19,7 @@ chaos: $(READY)
 
 # Linux only. Ray is large, so the benchmarks have an environment of their own.
 bench: $(BENCH_READY)
+	$(BENCH_VENV)/bin/python -m compileall -q reef_azbatch  # As pip has done for the peers.
 	cd benchmarks && $(abspath $(BENCH_VENV))/bin/python -m bench $(BENCH_OPTIONS)
 
 test-slow: $(READY)

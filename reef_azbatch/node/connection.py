@@ -24,6 +24,7 @@ _REFUSALS = (
 _HEARTBEAT_UNTIL_TOLD_SECONDS = 30.0
 _LONGEST_BACKOFF_SECONDS = 2.0
 _QUICK_REDIALS = 3
+_TICKS_PER_BEAT = 100
 _MOST_PATIENCE = 8
 
 
@@ -168,10 +169,15 @@ class Connection:
                 raise _Silence
             if now >= next_beat:
                 self._endpoint.send_heartbeat()
-                next_beat = now + self.heartbeat_seconds
+                next_beat = now + until_next_beat(self.heartbeat_seconds, time.time())
                 unanswered_since = unanswered_since or now
             overdue = next_beat if unanswered_since is None else unanswered_since + self._answer_seconds
             await asyncio.sleep(min(next_beat, overdue) - now)
+
+
+def until_next_beat(interval: float, wall_time: float) -> float:
+    """At most `interval`. Shims beat on shared ticks of the clock, so a driver wakes once for many."""
+    return interval - (wall_time + interval) % (interval / _TICKS_PER_BEAT)
 
 
 def _explain(error: grpc.aio.AioRpcError) -> str:
