@@ -161,11 +161,16 @@ def no_files_are_left(record: Record, emulator: BatchEmulator) -> Iterator[str]:
                 if temporary.parent.exists():
                     yield f"the temporary folder of {exited['container']} is left"
     for path in (record.folder / "tmp").iterdir():
-        if path.resolve() != emulator.root and not path.name.startswith("reefshim-"):
+        if path.resolve() != emulator.root and not path.name.startswith("reefshim-") and not _is_probe(path):
             yield f"a temporary file is left: {path.name}"
     if not record.struck("killed driver"):
         for path in (record.folder / "results").glob("*/.partial-*"):
             yield f"half-collected outputs are left: {path.name}"
+
+
+def _is_probe(path: Path) -> bool:
+    """What a Python leaves if it is killed while `tempfile.gettempdir` tries the folder out."""
+    return len(path.name) == 8 and path.is_file() and path.read_bytes() in (b"", b"blat")
 
 
 def audit(record: Record, emulator: BatchEmulator) -> list[str]:
