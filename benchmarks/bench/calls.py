@@ -71,12 +71,12 @@ def overheads(name: str) -> Figures:
     return figures
 
 
-def _over_greedy(pool: Pool, lengths: list[float], workers: int) -> float:
+def _over_greedy(pool: Pool, lengths: list[float]) -> float:
     """Per cent over list scheduling with no overhead, of the same calls as long as they really took."""
     began = time.perf_counter()
     took = pool.gather([pool.submit(work.nap, length) for length in lengths])
     elapsed = time.perf_counter() - began
-    free_at = [0.0] * workers
+    free_at = [0.0] * WORKERS
     for seconds in took:
         heapq.heapreplace(free_at, free_at[0] + seconds)
     return 100 * (elapsed / max(free_at) - 1)
@@ -87,7 +87,7 @@ def mixed(name: str) -> Figures:
     random.Random(1).shuffle(lengths)
     with CONTENDERS[name]() as pool:
         warm(pool)
-        return {"mixed": _over_greedy(pool, lengths, WORKERS)}
+        return {"mixed": _over_greedy(pool, lengths)}
 
 
 def wide(_: str) -> Figures:

@@ -47,6 +47,11 @@ def launch_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def load_settings(path: str | None, results: str | None, *, local: bool = False) -> Settings:
+    overrides = {} if results is None else {"results_dir": results}
+    return (Settings.local if local else Settings.load)(path, **overrides)
+
+
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command a `settings` argument."""
 
@@ -55,8 +60,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     @settings_option
     @functools.wraps(command)
     def wrapper(results: str | None, local: bool, path: str | None, **arguments: Any) -> None:
-        overrides = {} if results is None else {"results_dir": results}
-        command(settings=(Settings.local if local else Settings.load)(path, **overrides), **arguments)
+        command(settings=load_settings(path, results, local=local), **arguments)
 
     return wrapper
 

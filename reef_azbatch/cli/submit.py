@@ -2,9 +2,8 @@
 
 import click
 
-from reef_azbatch.cli.options import parse_variables, results_option, settings_option
+from reef_azbatch.cli.options import load_settings, parse_variables, results_option, settings_option
 from reef_azbatch.cli.reporting import json_option, print_json, print_log, say
-from reef_azbatch.settings import Settings
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -45,7 +44,7 @@ def submit(
     job = jobs.submit(
         script,
         arguments,
-        settings=Settings.load(path, **({} if results is None else {"results_dir": results})),
+        settings=load_settings(path, results),
         files=files,
         env=parse_variables(variables),
         requirements=requirements,

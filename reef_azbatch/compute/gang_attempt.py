@@ -117,7 +117,7 @@ class Attempt:
     def _on_exit(self, exited: Exited) -> None:
         rank = exited.process.tag
         self.exits[rank] = exited
-        if exited.exit_code == 0 and exited.reason is EndReason.FINISHED:
+        if exited._finished_with_zero:
             exited.container.release()
         else:
             asked = exited.reason is EndReason.STOPPED

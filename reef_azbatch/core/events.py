@@ -124,7 +124,11 @@ class Exited:
     @property
     def ok(self) -> bool:
         """Whether it finished by itself with code 0, and everything that it produced arrived."""
-        return self.exit_code == 0 and self.reason is EndReason.FINISHED and not self.output_errors
+        return self._finished_with_zero and not self.output_errors
+
+    @property
+    def _finished_with_zero(self) -> bool:
+        return self.exit_code == 0 and self.reason is EndReason.FINISHED
 
     @property
     def message(self) -> str:

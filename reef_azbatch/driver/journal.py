@@ -182,7 +182,7 @@ class Journal:
     @_harmless
     def note_lost_outputs(self, exited: events.Exited) -> None:
         errors = list(exited.output_errors)
-        if exited.exit_code != 0 or exited.reason is not events.EndReason.FINISHED:
+        if not exited._finished_with_zero:
             # It never got to write them. Else one bad rank would make a failure of each stopped peer.
             errors = [error for error in errors if not error.endswith(MATCHED_NOTHING)]
         if not errors:
@@ -308,8 +308,7 @@ class Journal:
 
 
 def _ended_badly(exited: events.Exited, *, in_call: bool = False) -> bool:
-    clean = exited.exit_code == 0 and exited.reason is events.EndReason.FINISHED
-    return (in_call or not clean) and exited.reason is not events.EndReason.STOPPED
+    return (in_call or not exited._finished_with_zero) and exited.reason is not events.EndReason.STOPPED
 
 
 def _meter_of(process: Process) -> Meter | None:

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from reef_azbatch.compute.evaluators.call import Call, CallEnded, Needs, Work
 from reef_azbatch.compute.evaluators.functions import pickle_function
 from reef_azbatch.compute.evaluators.resolver import Resolver
-from reef_azbatch.compute.evaluators.worker import MOST_CALLS, Ending, Worker
+from reef_azbatch.compute.evaluators.worker import Ending, Worker
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.errors import BadInput, CallStopped, ContextUnavailable, LaunchCancelled
 from reef_azbatch.protocol import values
 from reef_azbatch.protocol.calls import Kind
+from reef_azbatch.protocol.contract import MOST_TICKETS
 
 if TYPE_CHECKING:
     from reef_azbatch.compute.evaluators.evaluator import Context, Evaluator
@@ -74,7 +75,7 @@ class CallQueue:
         self._drop_made_by(call)
 
     def on_room(self, worker: Worker) -> None:
-        while self._unsent and worker.ready and len(worker.calls) < MOST_CALLS and not worker.recalling:
+        while self._unsent and worker.ready and len(worker.calls) < MOST_TICKETS and not worker.recalling:
             call = self._unsent.popleft()
             if call._work and not call._over:
                 context: Context = call._place

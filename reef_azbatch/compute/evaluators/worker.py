@@ -33,9 +33,8 @@ from reef_azbatch.errors import (
     ReefError,
 )
 from reef_azbatch.protocol.calls import EXIT_PYTHON_MISMATCH, WORK, Body, Decoder, Kind, header
-from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES, MOST_TICKETS
+from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
 
-MOST_CALLS = MOST_TICKETS
 FUNCTIONS_KEPT = 64
 _RESULT = int(Kind.RESULT)  # An enum's members are slow to look up.
 COMMAND = ("python", "-m", "reef_azbatch.node.evaluator", "{}.{}".format(*sys.version_info))
