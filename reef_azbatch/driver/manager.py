@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import os
 import secrets
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from reef_azbatch.core.events import Event, TimerFired
 from reef_azbatch.core.inputs import Requested
-from reef_azbatch.driver import exit_hooks
+from reef_azbatch.driver import exit_hooks, forks
 from reef_azbatch.driver.container import Container, Desk, Request
 from reef_azbatch.driver.event_stream import EventStream, Promise
 from reef_azbatch.driver.file_scan import Files, Scanned, scan
@@ -64,6 +63,7 @@ class ResourceManager:
         env: Mapping[str, str] | None = None,
         modules: Sequence[Any] = (),
     ) -> None:
+        forks.refuse_in_fork()
         if not isinstance(settings, Settings | None):
             raise BadInput("settings must be a Settings, such as Settings.load(path) or Settings.local().")
         settings = settings or Settings.load()
@@ -76,7 +76,6 @@ class ResourceManager:
         self._id_prefix = f"c{secrets.token_hex(3)}-" if settings.in_job else "c"
         self._container_numbers = itertools.count(1)
         self._lock = threading.RLock()
-        self._pid = os.getpid()
         self._thread: JobThread | None = None
         self._closed = False
 
@@ -245,26 +244,28 @@ class ResourceManager:
         return self._start().opened()
 
     def _start(self) -> JobThread:
+        forks.refuse_in_fork()
         with self._lock:
             if self._thread is None:
                 if self._closed:
                     raise JobEnded("The ResourceManager is closed. Make a new one.")
+                forks.note_job_opened()
                 self._thread = JobThread(self.settings, self._files, self._env, self._stream, self._modules)
                 exit_hooks.register(self.close)
             return self._thread
 
     def _begin_closing(self) -> JobThread | None:
+        if forks.in_fork():
+            return None  # The job is the parent's, and a lock may have been held at the fork.
         with self._lock:
             self._closed = True
             self._stream.close()
             if self._thread is None:
                 self._stream.end()
-            # A forked child has this object, but not its thread.
-            elif self._pid == os.getpid():
+            else:
                 exit_hooks.unregister(self.close)
                 self._thread.order("close")
-                return self._thread
-            return None
+            return self._thread
 
 
 class SizeOptions(TypedDict):
