@@ -79,8 +79,10 @@ class BatchCluster(Cluster):
         self.security = security
         self._launcher = Launcher(security, worker_options or {})
         self._scheduler_options = _scheduler_options(dashboard_address, scheduler_options or {})
+        cores = parse_count(cores, "cores")
+        threads = parse_count((worker_options or {}).get("nthreads") or cores, "nthreads")
         self.manager = ResourceManager(
-            for_dask(settings), files=files, env={**nanny_environment(), **(env or {})}
+            for_dask(settings), files=files, env={**nanny_environment(cores, threads), **(env or {})}
         )
         self._size: dict[str, Any] = {"cores": cores, "memory": memory, "gpus": gpus}
         self._fleet_options = {"timeout": timeout, "max_failures": max_failures}

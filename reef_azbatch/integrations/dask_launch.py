@@ -24,11 +24,18 @@ def for_dask(settings: Settings | None) -> Settings:
     return with_own_version(with_own_version(settings, "dask"), "distributed").with_connected_nodes()
 
 
-def nanny_environment() -> dict[str, str]:
-    """The variables that Dask's nanny would set, such as OMP_NUM_THREADS."""
+def nanny_environment(cores: int, threads: int) -> dict[str, str]:
+    """The variables that Dask's nanny would set, but with each of the worker's threads given its share."""
     nanny = dask.config.get("distributed.nanny")
     # Workers must agree on the hashes of strings, or a shuffle would scatter equal keys.
     variables = {"PYTHONHASHSEED": 6640, **nanny["pre-spawn-environ"], **nanny["environ"]}
+    # Dask's default for each is 1. The last two would outrank an OMP_NUM_THREADS in the user's `env`.
+    shares = {
+        "OMP_NUM_THREADS": max(cores // threads, 1),
+        "MKL_NUM_THREADS": None,
+        "OPENBLAS_NUM_THREADS": None,
+    }
+    variables |= {name: share for name, share in shares.items() if variables.get(name) == 1}
     return {name: str(value) for name, value in variables.items() if value is not None}
 
 

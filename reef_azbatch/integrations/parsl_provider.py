@@ -30,11 +30,12 @@ from reef_azbatch import (
     Settings,
     Waiting,
 )
+from reef_azbatch.compute.wait_notices import tell
 from reef_azbatch.integrations.parsl_block import Block
 from reef_azbatch.integrations.parsl_interchange import GONE, LEAVING
 from reef_azbatch.integrations.parsl_worker import COMMAND, WorkerCommand
 from reef_azbatch.integrations.pinning import with_own_version
-from reef_azbatch.units import GIB, counted, parse_count, parse_size
+from reef_azbatch.units import GIB, parse_count, parse_size
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,7 @@ class BatchProvider(ExecutionProvider):
         self.resources = {}
         self.notices: Path | None = None  # Where BatchExecutor's interchange looks for news of containers.
         self.manager = ResourceManager(with_own_version(settings, "parsl"), files=files, env=env)
+        self._threads_chosen = "OMP_NUM_THREADS" in (env or {})
         self._size: dict[str, Any] = {"cores": cores, "memory": memory, "gpus": gpus}
         self._max_failures = parse_count(max_failures, "max_failures")
         self._lock = threading.RLock()
@@ -163,7 +165,8 @@ class BatchProvider(ExecutionProvider):
 
     def _launch(self, worker: WorkerCommand, container: Container, **options: Any) -> Process:
         config = worker.config(self._ports[worker.port].address, container.id, self.worker_init)
-        return container.launch(COMMAND, config=config, **options)
+        env = {} if self._threads_chosen else {"OMP_NUM_THREADS": str(worker.threads)}
+        return container.launch(COMMAND, config=config, env=env, **options)
 
     def _follow(self) -> None:
         reason = "The job has ended."
@@ -197,10 +200,9 @@ class BatchProvider(ExecutionProvider):
 
     def _on_event(self, event: Event) -> None:
         match event:
-            case Waiting(count=count, reason=reason, message=message):
+            case Waiting(message=message):
                 self._waiting = message
-                level = logging.WARNING if reason.is_trouble else logging.INFO
-                log.log(level, "Waiting for %s. %s", counted(count, "container"), message)
+                tell(event)
             case Allocated():
                 self._waiting = None
             case EvictionNotice(container=container):

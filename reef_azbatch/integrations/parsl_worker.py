@@ -15,7 +15,6 @@ from reef_azbatch import BadInput
 
 PROGRAM = "process_worker_pool"
 COMMAND = ("python", "-m", "reef_azbatch.integrations.parsl_worker")
-THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class WorkerCommand:
     arguments: list[str]
     addresses: str
     port: int
-    threads: int
+    threads: int  # Each worker's share of the container's cores.
     files: dict[str, str] = field(repr=False)  # In base64. They hold a key.
 
     @classmethod
@@ -51,14 +50,7 @@ class WorkerCommand:
     def config(self, address: tuple[str, int], pool_id: str, worker_init: str) -> str:
         """What `main` reads. Of an option that is given twice, the last counts."""
         ours = [f"--addresses={address[0]}", f"--port={address[1]}", f"--uid={pool_id}", "--logdir=logs"]
-        return json.dumps(
-            {
-                "arguments": self.arguments + ours,
-                "files": self.files,
-                "threads": self.threads,
-                "init": worker_init,
-            }
-        )
+        return json.dumps({"arguments": self.arguments + ours, "files": self.files, "init": worker_init})
 
 
 def _client_keys(folder: Path) -> dict[str, bytes]:
@@ -83,8 +75,6 @@ def main() -> None:
     # Otherwise Parsl sizes the pool by the whole node.
     os.environ.setdefault("PARSL_CORES", os.environ["REEF_CORES"])
     os.environ.setdefault("PARSL_MEMORY_GB", str(int(os.environ["REEF_MEMORY"]) / 2**30))
-    for name in THREAD_LIMITS:
-        os.environ.setdefault(name, str(config["threads"]))
     pool = [sys.executable, "-m", f"parsl.executors.high_throughput.{PROGRAM}", *arguments]
     shell = shutil.which("bash") or "sh"
     os.execvp(shell, [shell, "-c", f"set -e\n{config['init']}\nexec {shlex.join(pool)}"])

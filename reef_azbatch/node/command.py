@@ -12,6 +12,7 @@ from reef_azbatch.node.config import Config
 from reef_azbatch.node.messages import Explained
 from reef_azbatch.node.scratch import Scratch
 from reef_azbatch.node.system.trees import Command
+from reef_azbatch.node.thread_limits import OMP, THREAD_VARIABLES, thread_limits
 from reef_azbatch.protocol.shim_pb2 import Launch
 
 
@@ -24,8 +25,9 @@ class Commands:
     def __init__(self, config: Config, gpus: Sequence[int], inherited: dict[bytes, bytes]) -> None:
         self._python = os.fsencode(user_python())
         path = inherited.get(b"PATH") or os.fsencode(os.defpath)
+        self._cores = config.cores
         self._defaults = {
-            **inherited,
+            **{name: value for name, value in inherited.items() if os.fsdecode(name) not in THREAD_VARIABLES},
             b"PYTHONUNBUFFERED": b"1",
             b"PATH": os.path.dirname(self._python) + os.fsencode(os.pathsep) + path,
         }
@@ -51,6 +53,9 @@ class Commands:
         if argv[0] == b"python":
             argv[0] = self._python
         environment = {**self._defaults, b"TMPDIR": bytes(scratch.temporary), b"PWD": bytes(scratch.work)}
+        chosen = next((os.fsdecode(each.value) for each in launch.env if each.name == OMP.encode()), None)
+        for name, value in thread_limits(self._cores, chosen).items():
+            environment[name.encode()] = value.encode()
         for variable in launch.env:
             if not variable.name or b"=" in variable.name or b"\0" in variable.name + variable.value:
                 raise Explained(

@@ -4,12 +4,15 @@ from driving import PROJECT
 
 import reef_azbatch
 
+# Behaviour that users must find the same as under an Executor.
+SHARED = {"reef_azbatch.compute.wait_notices"}
+
 
 def test_integrations_import_only_public_names():
     trees = [ast.parse(path.read_text()) for path in (PROJECT / "reef_azbatch/integrations").glob("*.py")]
     imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
 
-    modules = {node.module for node in imports if node.module.startswith("reef_azbatch.")}
+    modules = {node.module for node in imports if node.module.startswith("reef_azbatch.")} - SHARED
     names = {alias.name for node in imports if node.module == "reef_azbatch" for alias in node.names}
 
     assert {module.split(".")[1] for module in modules} <= {"integrations", "units"}
