@@ -144,7 +144,9 @@ def check_outputs(outputs: Iterable[str], results_dir: Path | None) -> tuple[str
         )
     for pattern in patterns:
         path = PurePosixPath(pattern)
-        if not pattern or path.is_absolute() or ".." in path.parts or not pattern.isprintable():
+        if re.search(r"[\ud800-\udc7f\udd00-\udfff]", pattern):  # The rest stand for bytes of a file's name.
+            raise BadInput(f"The output pattern {pattern!r} is not valid Unicode. Correct it.")
+        if not pattern or path.is_absolute() or ".." in path.parts:
             raise BadInput(
                 f"The output pattern {pattern!r} must name something inside the process's working folder, "
                 "such as 'model.pt' or 'out/*.csv'."

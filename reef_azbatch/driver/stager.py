@@ -111,7 +111,7 @@ class Stager:
             ],
             inputs=[item.message for item in inputs],
             config=spec.config,
-            output_patterns=spec.outputs,
+            output_patterns=map(encode, spec.outputs),
             time_limit_seconds=0 if spec.timeout == math.inf else spec.timeout,
             silence_limit_seconds=0 if spec.silence_timeout == math.inf else spec.silence_timeout,
             grace_seconds=spec.grace,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -205,16 +206,13 @@ class Process:
         failed_by_itself = exited.exit_code and exited.reason == shim_pb2.END_REASON_FINISHED
         if failed_by_itself and (evidence := await services.disk.run(self._scratch.full_disk_evidence)):
             exited.reason, exited.detail = shim_pb2.END_REASON_DISK_FULL, evidence
+        patterns = [os.fsdecode(pattern) for pattern in launch.output_patterns]
         if launch.output_prefix:
             exited.output_errors.extend(
-                await services.outputs.store_plain(
-                    self._scratch.work, launch.output_patterns, launch.output_prefix
-                )
+                await services.outputs.store_plain(self._scratch.work, patterns, launch.output_prefix)
             )
-        elif launch.output_patterns:
-            stored, errors = await services.outputs.store(
-                self._scratch.work, launch.output_patterns, launch.output_blob
-            )
+        elif patterns:
+            stored, errors = await services.outputs.store(self._scratch.work, patterns, launch.output_blob)
             exited.output_errors.extend(errors)
             if stored is not None:
                 exited.outputs.CopyFrom(stored)

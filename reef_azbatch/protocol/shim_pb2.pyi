@@ -292,7 +292,7 @@ class Launch(_message.Message):
         """In order; a later file replaces an earlier one with the same path."""
 
     @_builtins.property
-    def output_patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def output_patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -301,7 +301,7 @@ class Launch(_message.Message):
         env: _abc.Iterable[Global___Variable] | None = ...,
         inputs: _abc.Iterable[Global___Input] | None = ...,
         config: _builtins.bytes | None = ...,
-        output_patterns: _abc.Iterable[_builtins.str] | None = ...,
+        output_patterns: _abc.Iterable[_builtins.bytes] | None = ...,
         output_blob: _builtins.str = ...,
         time_limit_seconds: _builtins.float = ...,
         silence_limit_seconds: _builtins.float = ...,

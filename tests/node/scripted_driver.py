@@ -143,12 +143,13 @@ class ScriptedDriver:
             self._link.send(pb.Message(**body))
             self._flush()
 
-    def launch(self, *argv, env=None, **fields):
+    def launch(self, *argv, env=None, output_patterns=(), **fields):
         name = f"p{next(self._numbers)}"
         variables = [
             pb.Variable(name=key.encode(), value=value.encode()) for key, value in (env or {}).items()
         ]
         argv = [os.fsencode(argument) for argument in argv]
+        fields["output_patterns"] = map(os.fsencode, output_patterns)
         self.send(launch=pb.Launch(process_id=name, argv=argv, env=variables, **fields))
         return name
 
