@@ -13,6 +13,7 @@ from reef_azbatch.cloud.blobs import Blob, Blobs, output_blob
 from reef_azbatch.cloud.jobs import JobIdentity
 from reef_azbatch.core.events import Exited
 from reef_azbatch.driver.background import first_of
+from reef_azbatch.driver.folder_contents import FORMAT_FILE as FORMAT_FILE
 from reef_azbatch.driver.process import Process
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol import archive
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 PARALLEL_DOWNLOADS = 8
 # The version of a job's results folder, which holds one folder of plain files for each process.
-FORMAT_FILE, FORMAT_VERSION = ".reef-format", "1"
+FORMAT_VERSION = "1"
 
 
 def outputs_of(process: Process, job_id: str) -> Blob:

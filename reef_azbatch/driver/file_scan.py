@@ -5,6 +5,7 @@ What is in Blob storage already is only given its place.
 """
 
 import io
+import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from reef_azbatch.cloud.blob_urls import BlobUrl, looks_like_url, parse_blob_url
+from reef_azbatch.driver.folder_contents import Walker
 from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol import archive
 from reef_azbatch.units import MIB
@@ -48,8 +50,8 @@ class Entry:
     stamp: tuple[int, int, int]
 
     @classmethod
-    def of(cls, name: str, source: Path) -> "Entry":
-        status = source.stat()
+    def of(cls, name: str, source: Path, status: os.stat_result | None = None) -> "Entry":
+        status = status or source.stat()
         if stat.S_ISDIR(status.st_mode):
             return cls(name, source, status.st_mode, 0, (0, 0, 0))
         return cls(
@@ -94,14 +96,18 @@ Piece = LocalPiece | Remote
 
 
 def scan(files: Files | Scanned, *, skip: Path) -> tuple[Piece, ...]:
-    """`skip` is left out of any folder that holds it, so that results are not shipped back."""
+    """Folders go without what `folder_contents` leaves out. `skip` is the results folder."""
     if isinstance(files, Scanned):
         return files.pieces
     try:
         sources = list(_destinations(files))
-        groups = _groups([(name, source) for name, source in sources if isinstance(source, Path)], skip)
+        paths = [(name, source) for name, source in sources if isinstance(source, Path)]
+        walker = Walker(skip)
+        groups = _groups(paths, walker)
         urls = [(name, source) for name, source in sources if isinstance(source, BlobUrl)]
-        return (*_pieces(groups), *_remotes(urls, groups))
+        pieces = (*_pieces(groups), *_remotes(urls, groups))
+        walker.report("To ship one, name it as a file of its own.", (source for _, source in paths))
+        return pieces
     except OSError as error:
         raise BadInput(
             f"Cannot ship {error.filename}: {error.strerror}. Check the path, and the current folder."
@@ -155,7 +161,7 @@ def _remotes(urls: list[tuple[str, BlobUrl]], groups: list[list[Entry]]) -> Iter
         yield Remote(name, url, taken)
 
 
-def _groups(sources: list[tuple[str, Path]], skip: Path) -> list[list[Entry]]:
+def _groups(sources: list[tuple[str, Path]], walker: Walker) -> list[list[Entry]]:
     """Each folder by itself, so that it is packed the same in any company; then the loose files."""
     groups: list[list[Entry]] = []
     loose: list[Entry] = []
@@ -165,7 +171,7 @@ def _groups(sources: list[tuple[str, Path]], skip: Path) -> list[list[Entry]]:
         if name == "." and not top.is_folder:
             raise BadInput(f"The file {source} needs a name as its destination.")
         group = [] if top.is_folder else loose
-        for entry in _walk(top, skip, ()):
+        for entry in _entries(top, walker):
             earlier = taken.setdefault(entry.name, entry)
             if earlier is entry or (earlier.is_folder and entry.is_folder):
                 group.append(entry)
@@ -183,26 +189,24 @@ def _groups(sources: list[tuple[str, Path]], skip: Path) -> list[list[Entry]]:
     return [*groups, sorted(loose, key=lambda entry: entry.name)]
 
 
-def _walk(entry: Entry, skip: Path, above: tuple[Path, ...]) -> Iterator[Entry]:
-    if not entry.is_folder:
-        if not stat.S_ISREG(entry.mode):
+def _entries(top: Entry, walker: Walker) -> Iterator[Entry]:
+    if not top.is_folder and not stat.S_ISREG(top.mode):
+        raise BadInput(
+            f"Cannot ship {top.source}: it is neither a file nor a folder. Save its content to a file."
+        )
+    prefix = "" if top.name == "." else f"{top.name}/"
+    inside = walker.data(top.source) if top.is_folder else ()
+    found = (Entry.of(prefix + name, path, status) for name, path, status in inside)
+    for entry in itertools.chain([top] if prefix else [], found):
+        if entry.name.count("/") >= archive.MAX_DEPTH:
             raise BadInput(
-                f"Cannot ship {entry.source}: it is neither a file nor a folder. Save its content to a file."
+                f"Cannot ship {str(top.source)[:200]}: it would land past the limit of {archive.MAX_DEPTH} "
+                "levels of folders. Ship an archive."
             )
-        if not os.access(entry.source, os.R_OK):
+        if entry.is_folder or os.access(entry.source, os.R_OK):
+            yield entry
+        elif entry is top or entry.source.exists():
             raise BadInput(f"Cannot ship {entry.source}: this user may not read it.")
-        yield entry
-        return
-    real = entry.source.resolve()
-    if real in above:
-        raise BadInput(f"Cannot ship {entry.source}: it links to a folder that holds it. Remove the link.")
-    if above and real == skip:
-        return
-    if entry.name != ".":
-        yield entry
-    prefix = "" if entry.name == "." else f"{entry.name}/"
-    for child in sorted(os.listdir(entry.source)):
-        yield from _walk(Entry.of(prefix + child, entry.source / child), skip, (*above, real))
 
 
 def _pieces(groups: list[list[Entry]]) -> Iterator[LocalPiece]:
@@ -216,7 +220,8 @@ def _pieces(groups: list[list[Entry]]) -> Iterator[LocalPiece]:
         small_bytes = sum(entry.size for entry in small)
         if small and len(small) <= SNAPSHOT_FILES and small_bytes <= SNAPSHOT_BYTES:
             tar = io.BytesIO()
-            archive.pack([(entry.name, entry.source) for entry in small], tar)
+            named = group is groups[-1]  # What a folder holds may come and go.
+            archive.pack([(entry.name, entry.source) for entry in small], tar, missing_ok=not named)
             yield Snapshot(tar.getvalue())
         else:
             yield from (Pack(entries, small_bytes > COPY_BYTES) for entries in _in_packs(small))

@@ -25,7 +25,7 @@ from reef_azbatch.jobs.node_settings import settings_for_node
 from reef_azbatch.jobs.records import Input, Manifest, Records, Submission
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_list
-from reef_azbatch.settings.sources import FILE_NAME, variable_of
+from reef_azbatch.settings.sources import variable_of
 
 # What the first lease allows for a node to come, when allocation_timeout is off.
 PATIENT_PROVISIONING_SECONDS = 86400.0
@@ -94,13 +94,7 @@ def _scan(script: StrPath, files: Files, settings: Settings) -> tuple[str, tuple
     name = path.name if path.anchor or ".." in path.parts else path.as_posix()
     if isinstance(files, Mapping):
         return name, scan({**files, name: path}, skip=skip)
-    listed: list[StrPath] = []
-    for item in files if isinstance(files, Iterable) and not isinstance(files, str | bytes) else [files]:
-        if isinstance(item, str | os.PathLike) and str(item) and Path(item) == Path():
-            # The settings file may hold keys, and on the node it would contradict the driver's settings.
-            listed += [e for e in sorted(Path().iterdir()) if e.name != FILE_NAME and e.resolve() != skip]
-        else:
-            listed.append(item)
+    listed = files if isinstance(files, Iterable) and not isinstance(files, str | bytes) else [files]
     return name, scan([*listed, path], skip=skip)
 
 

@@ -9,6 +9,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 PERMISSION_BITS = 0o777
+# Levels of folders. The standard library removes and copies folders by recursion, which ends near 1,000.
+MAX_DEPTH = 256
 
 
 class UnsafeArchive(Exception):
@@ -29,22 +31,28 @@ def contained(folder: Path, name: str) -> Path:
     return folder.joinpath(*relative.parts)
 
 
-def pack(members: Iterable[tuple[str, Path]], into: IO[bytes]) -> None:
+def pack(members: Iterable[tuple[str, Path]], into: IO[bytes], *, missing_ok: bool = False) -> None:
     """Write (name, source) pairs as a tar. The same names, modes and contents give the same bytes.
 
     Links are followed. A folder adds only itself.
     """
     with tarfile.open(fileobj=into, mode="w|", format=tarfile.GNU_FORMAT, bufsize=1 << 16) as archive:
         for name, source in members:
-            status = source.stat()
+            try:
+                status = source.stat()
+                content = None if stat.S_ISDIR(status.st_mode) else source.open("rb")
+            except FileNotFoundError:
+                if missing_ok:
+                    continue
+                raise
             member = tarfile.TarInfo(name)
             member.mode = status.st_mode & PERMISSION_BITS
-            if stat.S_ISDIR(status.st_mode):
+            if content is None:
                 member.type = tarfile.DIRTYPE
                 archive.addfile(member)
             else:
                 member.size = status.st_size
-                with source.open("rb") as content:
+                with content:
                     archive.addfile(member, content)
 
 

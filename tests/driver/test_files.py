@@ -26,12 +26,9 @@ def test_paths_below_here_keep_their_place_and_others_land_by_name(shared_driver
     assert mapped.process.stdout.split() == [b"./a/b.py", b"./away/model.bin"]
 
 
-def test_two_files_for_one_place_and_link_loops_are_refused(container, tmp_path):
+def test_two_files_for_one_place_are_refused(container, tmp_path):
     with pytest.raises(BadInput, match="would land at 'x'"):
         container.launch(["true"], files=[touch(tmp_path / "a/x"), touch(tmp_path / "b/x")])
-    (tmp_path / "a/loop").symlink_to(tmp_path / "a")
-    with pytest.raises(BadInput, match="links to a folder that holds it"):
-        container.launch(["true"], files=["a"])
 
 
 def test_a_small_file_may_be_rewritten_as_soon_as_launch_returns(container, tmp_path):

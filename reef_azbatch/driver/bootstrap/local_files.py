@@ -1,11 +1,12 @@
 """Chooses the files of the user's projects and modules, within limits."""
 
-import fnmatch
 import os
+import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
+from reef_azbatch.driver.folder_contents import Found, Walker
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.units import GIB, MIB, format_size
 
@@ -13,24 +14,20 @@ Members = dict[str, Path]  # The name in a parcel, and the source.
 
 MAX_FOLDER_BYTES, MAX_FOLDER_FILES = 256 * MIB, 20_000
 MAX_PARCEL_BYTES = 4 * GIB
-_LEFT_OUT = (
-    *(".git", ".hg", ".svn", ".venv", ".tox", ".nox", ".idea", ".vscode", ".DS_Store", "node_modules"),
-    *("__pycache__", "*.pyc", "*.egg-info", ".cache", ".*_cache", ".hypothesis", ".ipynb_checkpoints"),
-    *("reef-results", "reef-azbatch.toml", ".env"),  # The last two may hold keys.
-)
 
 
-def folder_members(folder: Path, name: str, skip: Iterable[Path]) -> Members:
+def folder_members(folder: Path, name: str, contents: Iterable[Found]) -> Members:
     members: Members = {}
     sizes: Counter[str] = Counter()
     total = 0
-    for file in _walk(folder, {path.resolve() for path in skip}, ()):
-        relative, size = file.relative_to(folder), file.stat().st_size
-        members[f"{name}/{relative.as_posix()}"] = file
-        sizes[relative.parts[0]] += size
-        total += size
+    for relative, file, status in contents:
+        if stat.S_ISDIR(status.st_mode):
+            continue
+        members[f"{name}/{relative}"] = file
+        sizes[top := relative.partition("/")[0]] += status.st_size
+        total += status.st_size
         if total > MAX_FOLDER_BYTES or len(members) > MAX_FOLDER_FILES:
-            culprit = sizes.most_common(1)[0][0] if total > MAX_FOLDER_BYTES else relative.parts[0]
+            culprit = sizes.most_common(1)[0][0] if total > MAX_FOLDER_BYTES else top
             raise SettingsError(
                 f"{folder} is past the limit of {format_size(MAX_FOLDER_BYTES)} and {MAX_FOLDER_FILES:,} "
                 f"files for a project or a module; look at {culprit!r} in it. Move data out and ship it "
@@ -39,36 +36,29 @@ def folder_members(folder: Path, name: str, skip: Iterable[Path]) -> Members:
     return members
 
 
-def _walk(folder: Path, skip: set[Path], above: tuple[Path, ...]) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in above:
-        raise SettingsError(f"Cannot ship {folder}: it links to a folder that holds it. Remove the link.")
-    for name in sorted(os.listdir(folder)):
-        path = folder / name
-        if any(fnmatch.fnmatchcase(name, pattern) for pattern in _LEFT_OUT):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir() and path.resolve() not in skip and not _is_environment(path):
-            yield from _walk(path, skip, (*above, real))
-
-
-def _is_environment(folder: Path) -> bool:
-    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
-
-
 def module_members(items: Iterable[str], results_dir: Path) -> Members:
+    """An item inside another keeps its place there, which is how to ship what the other leaves out."""
     members: Members = {}
     taken: dict[str, Path] = {}
-    for item in items:
-        path = Path(os.path.abspath(os.path.expanduser(item)))
+    walker = Walker(results_dir)
+    paths = {item: Path(os.path.abspath(os.path.expanduser(item))) for item in items}
+
+    def contents(path: Path, name: str) -> Members:
+        return folder_members(path, name, walker.module(path)) if path.is_dir() else {name: path}
+
+    for item, path in paths.items():
         if not path.exists():
             raise SettingsError(
                 f"The setting modules names {item!r}, but there is no {path}. Give the path of a .py file "
                 "or of a package's folder."
             )
         name = path.name if path.is_dir() else path.name.removesuffix(".py")
-        if not name.isidentifier() or not (path.is_dir() or path.suffix == ".py"):
+        importable = name.isidentifier() and (path.is_dir() or path.suffix == ".py")
+        if package := next((other for other in paths.values() if other in path.parents), None):
+            members |= contents(path, path.relative_to(package.parent).as_posix())
+            if not importable or path.name in (other.name for other in paths.values() if other != path):
+                continue
+        if not importable:
             raise SettingsError(
                 f"The setting modules names {item!r}, which Python could not import by that name. Name a .py "
                 "file or a package's folder. Projects and wheels go in requirements, and data in files."
@@ -77,10 +67,13 @@ def module_members(items: Iterable[str], results_dir: Path) -> Members:
             raise SettingsError("reef_azbatch reaches the nodes by itself. Remove it from modules.")
         if taken.setdefault(name, path) != path:
             raise SettingsError(f"The modules {taken[name]} and {path} have the same name. Keep one.")
-        found = folder_members(path, name, [results_dir]) if path.is_dir() else {path.name: path}
-        if not found:
-            raise SettingsError(f"The setting modules names {item!r}, an empty folder. Check the path.")
+        if not (found := contents(path, path.name)):
+            raise SettingsError(
+                f"The setting modules names {item!r}, a folder that is empty, or of which git ignores every "
+                "file. Check the path, and .gitignore."
+            )
         members |= found
+    walker.report("To ship one with its package, name it in modules too.", paths.values())
     return members
 
 

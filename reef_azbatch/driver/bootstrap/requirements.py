@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name
 from reef_azbatch.driver.bootstrap.local_files import Members, check_total, folder_members
 from reef_azbatch.driver.bootstrap.requirement_files import expand_variables, logical_lines
 from reef_azbatch.driver.bootstrap.this_package import NAME, ROOT, is_checkout
+from reef_azbatch.driver.folder_contents import Walker
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE
 from reef_azbatch.node.bootstrap.redaction import redact
@@ -57,6 +58,7 @@ def gather(items: Iterable[str], results_dir: Path) -> dict[str, Path | bytes]:
     for item in items:
         found.add(expand_variables(item), _Place())
     check_total(found.members, "requirements")
+    found.walker.report("If the project needs one, build a wheel and name that in requirements.")
     texts = {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in found.lines.items()}
     return {**found.members, **texts}
 
@@ -66,7 +68,7 @@ class _Gathering:
         self.lines: dict[str, list[str]] = {REQUIREMENTS_FILE: [], CONSTRAINTS_FILE: []}
         self.members: Members = {}
         self._shipped: dict[Path, str] = {}
-        self._results_dir = results_dir
+        self.walker = Walker(results_dir)
 
     def add(self, line: str, place: _Place) -> None:
         if not line.startswith("-"):
@@ -149,7 +151,7 @@ class _Gathering:
 
     def _add_wheels(self, folder: Path, place: _Place) -> None:
         by_name = defaultdict(list)
-        for wheel in sorted(folder.glob("*.whl")):
+        for wheel in self._archives(folder, ".whl"):
             by_name[canonicalize_name(wheel.name.partition("-")[0])].append(wheel)
         if not by_name:
             raise place.error(
@@ -167,19 +169,23 @@ class _Gathering:
         if not folder.is_dir():
             raise place.error(str(folder), "where --find-links needs a folder or a URL.")
         name = f"local/links-{len(self.lines[REQUIREMENTS_FILE])}"
-        files = {f"{name}/{file.name}": file for file in folder.iterdir() if file.name.endswith(_ARCHIVES)}
+        files = {f"{name}/{file.name}": file for file in self._archives(folder, *_ARCHIVES)}
         if files:
             self.members |= files
             self.lines[REQUIREMENTS_FILE].append(f"--find-links ./{name}")
         return f"./{name}"
 
+    def _archives(self, folder: Path, *endings: str) -> list[Path]:
+        # By a walker that is never asked to report, since nobody expects the folder's other files to go.
+        return [found.path for found in Walker().top_files(folder) if found.name.endswith(endings)]
+
     def _ship(self, path: Path) -> str:
         if path not in self._shipped:
             plain = re.sub(r"[^\w.+!-]", "_", path.name, flags=re.ASCII)
             name = f"local/{len(self._shipped)}/{plain}"
-            # A backend would put a stale `build` into the wheel.
-            skip = [self._results_dir, path / "build", path / "dist"]
-            self.members |= folder_members(path, name, skip) if path.is_dir() else {name: path}
+            self.members |= (
+                folder_members(path, name, self.walker.project(path)) if path.is_dir() else {name: path}
+            )
             self._shipped[path] = f"./{name}"
         return self._shipped[path]
 

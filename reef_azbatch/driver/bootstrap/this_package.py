@@ -16,6 +16,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from reef_azbatch.driver.bootstrap.local_files import folder_members
+from reef_azbatch.driver.folder_contents import Walker
 from reef_azbatch.errors import SettingsError
 
 NAME = "reef-azbatch"
@@ -47,7 +48,8 @@ class ThisPackage:
     def wheel(self) -> dict[str, bytes]:
         """Its file name and content. It has no pytest plugin, whose imports a user's environment lacks."""
         stem = f"{ROOT.name}-{self.version}"
-        files = {name: path.read_bytes() for name, path in folder_members(ROOT, ROOT.name, ()).items()}
+        members = folder_members(ROOT, ROOT.name, Walker().installed(ROOT))
+        files = {name: path.read_bytes() for name, path in members.items()}
         needs = (f"Requires-Dist: {need}" for need in self._needs)
         scripts = (f"{name} = {target}" for name, target in sorted(self._scripts.items()))
         files |= {

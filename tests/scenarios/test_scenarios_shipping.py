@@ -1,0 +1,90 @@
+"""Nothing leaves the machine by accident."""
+
+import contextlib
+import secrets
+from pathlib import Path
+
+import pytest
+from driving import PATIENCE, cli, variables
+
+from reef_azbatch import Sweep
+from reef_azbatch.driver.bootstrap.requirements import gather
+
+LIST = ["sh", "-c", "find . -type f | sort"]
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def stored(emulator, texts):
+    """Those of `texts` that are anywhere in the emulated storage or on its nodes."""
+    found = set()
+    for path in emulator.root.rglob("*"):
+        with contextlib.suppress(OSError):  # Nodes are at work.
+            if path.is_file():
+                content = path.read_bytes()
+                found |= {text for text in texts if text.encode() in content}
+    return found
+
+
+@pytest.fixture
+def hidden(batch_emulator, monkeypatch):
+    """Makes an ordinary project the current folder, and gives the texts in it that must not leave."""
+    Path("project").mkdir()
+    monkeypatch.chdir("project")
+    settings = batch_emulator.settings
+    marks = {name: f"{name} {secrets.token_hex()}" for name in (".env", ".git/config", "env/pyvenv.cfg")}
+    marks |= {name: f"# {name} {secrets.token_hex()}" for name in ("reef-azbatch.toml", "prod.toml")}
+    keys = f"access_key = '{settings.access_key}'\n"
+    write({name: f"{mark}\n{keys * name.endswith('.toml')}" for name, mark in marks.items()})
+    write({"job.py": "print('the wanted file')", "items": "a\n"})
+    return marks.values()  # Not the key itself, which --send-keys puts in the manifest while the job runs.
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run -n 1 --settings prod.toml --file . -- true",
+        "map --detach --send-keys --items items --file . -- true",
+        "submit --detach --send-keys --file {} job.py",
+    ],
+    ids=["run", "map", "submit"],
+)
+def test_keys_and_history_stay_at_home(command, hidden, batch_emulator):
+    done = cli(*command.format(Path.cwd()).split(), env=variables(batch_emulator.settings))
+
+    assert done.returncode == 0, done.stderr
+    assert stored(batch_emulator, [*hidden, "the wanted file"]) == {"the wanted file"}
+    (line,) = [line for line in done.stderr.splitlines() if "Not shipped" in line]
+    assert line.startswith("reef-azbatch: Not shipped: .env, prod.toml, reef-azbatch.toml (may hold secrets)")
+
+
+def test_a_project_goes_without_what_git_ignores():
+    write({"pyproject.toml": "", "app.py": "", "secrets.json": "", "mlruns/0/meta.yaml": ""})
+    write({".gitignore": "secrets.json\nmlruns/\n"})
+
+    found = [name.split("/", 3)[3] for name in gather(["."], Path("reef-results")) if "/" in name]
+
+    assert sorted(found) == [".gitignore", "app.py", "pyproject.toml"]
+
+
+def test_an_editors_lock_does_not_stop_a_run(shared_driver, container):
+    write({"app/a.py": ""})
+    Path("app/.#a.py").symlink_to("me@laptop.1234")
+
+    assert shared_driver.run(container, LIST, files=["app"]).process.stdout == b"./app/a.py\n"
+
+
+@pytest.mark.slow
+def test_a_named_secret_reaches_the_items_of_a_detached_sweep(batch_emulator):
+    write({"conf/prod.env": "named", "conf/other.env": "not named", "items": "a\n"})
+    arguments = ["--items", "items", "--file", "conf", "--file", "conf/prod.env", "--", *LIST]
+    done = cli("map", "--detach", "--send-keys", *arguments, env=variables(batch_emulator.settings))
+    sweep = Sweep(done.stdout.strip(), batch_emulator.settings)
+
+    assert sweep.wait(PATIENCE).state == "succeeded"
+    sweep.fetch("out")
+    assert Path("out/done/1/stdout").read_text() == "./conf/prod.env\n"
