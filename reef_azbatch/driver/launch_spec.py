@@ -1,9 +1,10 @@
 """Checks a launch's arguments while the caller is still there to be told."""
 
+import inspect
 import os
 import re
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypedDict
@@ -71,8 +72,12 @@ def check_launch(command: Command, options: LaunchOptions, settings: Settings) -
             f"launch() has no option {name!r}. It has: {', '.join(LaunchOptions.__annotations__)}."
         )
     on_output, grace, notice = options.get("on_output"), options.get("grace"), options.get("eviction_signal")
-    if on_output is not None and not callable(on_output):
-        raise BadInput("on_output must be a function that takes one Output.")
+    check_callback(on_output, "on_output", "one Output")
+    if not isinstance(channel := options.get("channel"), Channel | None):
+        raise BadInput(
+            f"channel is for the link that an Evaluator makes, and cannot be a {type(channel).__name__}. "
+            "Leave it out, and give the process its input in config or files."
+        )
     outputs_to = _check_outputs_to(options.get("outputs_to"))
     outputs = check_outputs(options.get("outputs") or (), None if outputs_to else settings.results_dir)
     if outputs_to and not outputs:
@@ -89,10 +94,16 @@ def check_launch(command: Command, options: LaunchOptions, settings: Settings) -
         grace=settings.stop_grace if grace is None else parse_seconds(grace, "grace", zero=True),
         eviction_signal="" if notice is None else signal_name(notice),
         on_output=on_output,
-        channel=options.get("channel"),
+        channel=channel,
         tag=options.get("tag"),
         files=scan(options.get("files") or (), skip=settings.results_dir),
     )
+
+
+def check_callback(callback: object, name: str, takes: str) -> None:
+    # Nothing would await a coroutine, so what it is given would be dropped.
+    if callback is not None and (not callable(callback) or inspect.iscoroutinefunction(callback)):
+        raise BadInput(f"{name} must be a function that takes {takes}, and not an async one.")
 
 
 def encode(text: str) -> bytes:
@@ -102,14 +113,15 @@ def encode(text: str) -> bytes:
 
 def signal_name(value: str | int) -> str:
     names = {number.value: number.name for number in signal.Signals}
-    name = (names.get(value, "") if isinstance(value, int) else str(value)).upper().removeprefix("SIG")
+    is_number = isinstance(value, int) and not isinstance(value, bool)
+    name = (names.get(int(value), "") if is_number else str(value)).upper().removeprefix("SIG")
     if name not in _SIGNALS.split():
         raise BadInput(f"{value!r} is not a signal. Give its name, such as 'SIGUSR1'.")
     return f"SIG{name}"
 
 
 def check_command(command: Command) -> tuple[str, ...]:
-    if isinstance(command, str | bytes) or not isinstance(command, Iterable):
+    if isinstance(command, str | bytes | Set | Mapping) or not isinstance(command, Iterable):
         raise BadInput(
             "The command must be a list, such as ['python', 'train.py'], since no shell splits it. "
             "For a shell, use ['sh', '-c', TEXT]."
@@ -136,7 +148,7 @@ def check_environment(env: Mapping[str, str] | None) -> dict[bytes, bytes]:
 
 
 def check_outputs(outputs: Iterable[str], results_dir: Path | None) -> tuple[str, ...]:
-    listed = [outputs] if isinstance(outputs, str | os.PathLike) else outputs
+    listed = outputs if isinstance(outputs, Iterable) and not isinstance(outputs, str | bytes) else [outputs]
     patterns = tuple(_text(pattern, "An output pattern") for pattern in listed)
     if len(patterns) > MAX_OUTPUT_PATTERNS:
         raise BadInput(
@@ -188,7 +200,7 @@ def _check_config(config: bytes | str | None) -> bytes | None:
         return None
     if not isinstance(config, str | bytes | bytearray | memoryview):
         raise BadInput(f"config must be bytes or text, not {type(config).__name__}. Try json.dumps(config).")
-    content = encode(config) if isinstance(config, str) else bytes(config)
+    content = encode(_unicode(config, "config")) if isinstance(config, str) else bytes(config)
     _check_size("config", len(content), MAX_CONFIG_BYTES)
     return content
 
@@ -200,6 +212,14 @@ def _text(value: object, what: str) -> str:
         raise BadInput(f"{what} must be text, not {type(value).__name__}. Convert it with str().")
     if "\0" in text:
         raise BadInput(f"{what} holds a NUL character, which no process can be given.")
+    return _unicode(text, what)
+
+
+def _unicode(text: str, what: str) -> str:
+    try:
+        encode(text)
+    except UnicodeEncodeError as error:
+        raise BadInput(f"{what} is not valid Unicode at character {error.start + 1}. Correct it.") from None
     return text
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from reef_azbatch.driver.tunnels import Tunnels
 
 Address = tuple[str, int]
+# An IP address or a name. The gateway drops its link to the driver at one that it cannot even look up.
+_HOST = re.compile(r"([\w:%-]{1,63}(\.|\Z))+", re.ASCII)
 
 
 class Exposed:
@@ -94,7 +97,7 @@ class Network:
 
     def reach(self, host: str, port: int) -> Reached:
         """An address that leads from this machine to `port` on `host`, a container's `node.address`."""
-        if not host or not isinstance(host, str):
+        if not isinstance(host, str) or not _HOST.fullmatch(host):
             raise BadInput(f"The host must be a node's address, as in container.node.address, not {host!r}.")
         address = host, _check_port(port)
         return self._tunnels.reach(address) if self._tunnels else Reached(address)

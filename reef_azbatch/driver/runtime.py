@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 
 from reef_azbatch.core import effects, inputs
 from reef_azbatch.core.machine import Machine
@@ -132,7 +133,8 @@ class Runtime:
 
     async def _stage(self, process: Process) -> None:
         try:
-            self._staged[process.id] = await self._stager.stage(process)
+            with _failing_only_the_launch():
+                self._staged[process.id] = await self._stager.stage(process)
         except LaunchError as error:
             self._inbox.tell(inputs.Staged(process.container.id, process.id, error))
         else:
@@ -141,5 +143,20 @@ class Runtime:
 
     async def _stage_job_files(self) -> None:
         """Upload while the nodes start. After a failure each launch tries again, and reports it."""
-        with contextlib.suppress(LaunchError):
+        with contextlib.suppress(LaunchError), _failing_only_the_launch():
             await self._stager.job_inputs()
+
+
+@contextlib.contextmanager
+def _failing_only_the_launch() -> Iterator[None]:
+    """Staging handles the user's arguments and files, and changes no state, so the job can always go on."""
+    try:
+        yield
+    except LaunchError:
+        raise
+    except Exception as error:
+        # Not its repr, which may quote an argument.
+        raise LaunchError(
+            f"The launch could not be prepared ({type(error).__name__}: {error}). Check its arguments and "
+            "the names of its files."
+        ) from error
