@@ -46,22 +46,23 @@ def parse_size(value: object, name: str) -> int:
     return int(size)
 
 
-def parse_seconds(value: object, name: str, *, zero: bool = False) -> float:
+def parse_seconds(value: object, name: str, *, zero: bool = False, least: float = 0) -> float:
     seconds = _quantity(value, _SECONDS)
-    if not (0 < seconds <= LONGEST_SECONDS or (zero and seconds == 0)):
+    if not least <= seconds <= LONGEST_SECONDS or (seconds == 0 and not zero):
+        lowest = f"of at least {least:g} s" if least else "from 0" if zero else "above 0"
         raise BadInput(
-            f"{name} must be a time {'from' if zero else 'above'} 0 and up to 180 days, "
+            f"{name} must be a time {lowest} and up to 180 days, "
             f"in seconds or with a unit ('90s', '10m', '2h'), not {value!r}."
         )
     return float(seconds)
 
 
-def parse_limit(value: object, name: str) -> float:
+def parse_limit(value: object, name: str, *, least: float = 0) -> float:
     """Seconds, where None, infinity and 'off' all mean no limit and give infinity."""
     if value is None or value is False or value == math.inf or str(value).strip().lower() == "off":
         return math.inf
     try:
-        return parse_seconds(value, name)
+        return parse_seconds(value, name, least=least)
     except BadInput as error:
         raise BadInput(f"{error} For no limit, use 'off'.") from None
 

@@ -22,8 +22,11 @@ from reef_azbatch.settings.parsers import (
     parse_flag,
     parse_key,
     parse_list,
+    parse_packages,
     parse_path,
     parse_script,
+    parse_source,
+    parse_subnet_id,
     parse_switched_path,
     parse_text,
 )
@@ -76,7 +79,7 @@ class Settings:
     spot: bool | None = _setting(None, parse_flag)
     inter_node: bool | None = _setting(None, parse_flag)
     pool_name: str | None = _setting(None, parse_batch_id, remote=True)
-    subnet_id: str | None = _setting(None, parse_text, remote=True)
+    subnet_id: str | None = _setting(None, parse_subnet_id, remote=True)
     image: str | None = _setting(None, parse_text, remote=True)
     start_task: str | None = _setting(None, parse_script, secret=True, remote=True)
     node_cores: int | None = _setting(None, partial(parse_count, most=4096))
@@ -88,7 +91,7 @@ class Settings:
     docker_username: str | None = _setting(None, parse_text, remote=True)
     docker_password: str | None = _setting(None, parse_text, secret=True, remote=True)
     docker_identity: str | None = _setting(None, parse_text, remote=True)
-    application_packages: tuple[str, ...] = _setting((), parse_list, remote=True)
+    application_packages: tuple[str, ...] = _setting((), parse_packages, remote=True)
     user: str | None = _setting(None, parse_text, remote=True)
     preparation_command: str | None = _setting(None, parse_script, secret=True, remote=True)
     release_command: str | None = _setting(None, parse_script, secret=True, remote=True)
@@ -102,7 +105,7 @@ class Settings:
     route: str = _setting("auto", one_of("auto", "direct", "gateway"), remote=True)
     bind_address: str | None = _setting(None, parse_address, remote=True)
     advertise_address: str | None = _setting(None, parse_address, remote=True)
-    gateway_source: str | None = _setting(None, parse_text, remote=True)
+    gateway_source: str | None = _setting(None, parse_source, remote=True)
     shim_command: str | None = _setting(None, parse_text, remote=True)
     in_job: str | None = _setting(None, parse_batch_id, remote=True)
 
@@ -114,16 +117,17 @@ class Settings:
     allocation_timeout: float = _setting(1800.0, parse_limit)
     idle_timeout: float = _setting(600.0, parse_limit)
     node_idle_timeout: float = _setting(120.0, parse_limit)
-    lease: float = _setting(1800.0, parse_limit)
+    # Batch tells its time only to the second, and a renewal comes half a second after the last.
+    lease: float = _setting(1800.0, partial(parse_limit, least=2))
     orphan_timeout: float = _setting(600.0, parse_seconds)
-    poll_interval: float = _setting(5.0, parse_seconds)
-    heartbeat_interval: float = _setting(15.0, parse_seconds)
+    poll_interval: float = _setting(5.0, partial(parse_seconds, least=0.05))
+    heartbeat_interval: float = _setting(15.0, partial(parse_seconds, least=0.1))
     shim_timeout: float = _setting(45.0, parse_seconds)
-    connect_timeout: float = _setting(60.0, parse_seconds)
-    startup_timeout: float = _setting(600.0, parse_seconds)
+    connect_timeout: float = _setting(60.0, partial(parse_seconds, least=1))
+    startup_timeout: float = _setting(600.0, partial(parse_seconds, least=1))
     service_timeout: float = _setting(30.0, parse_seconds)
     stop_grace: float = _setting(10.0, partial(parse_seconds, zero=True))
-    task_retention: float = _setting(3600.0, parse_seconds)
+    task_retention: float = _setting(3600.0, partial(parse_seconds, least=1))
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -135,8 +139,8 @@ class Settings:
         self._check_pool()
         if not 2 * self.heartbeat_interval <= self.shim_timeout <= self.orphan_timeout:
             raise SettingsError(
-                f"shim_timeout ({self.shim_timeout:g} s) must be at least twice heartbeat_interval "
-                f"({self.heartbeat_interval:g} s), and at most orphan_timeout ({self.orphan_timeout:g} s)."
+                f"shim_timeout ({self.shim_timeout:g} s) must be at least {2 * self.heartbeat_interval:g} s, "
+                f"twice heartbeat_interval, and at most orphan_timeout ({self.orphan_timeout:g} s)."
             )
 
     @classmethod

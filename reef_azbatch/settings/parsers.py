@@ -69,8 +69,34 @@ def parse_batch_id(value: object, name: str) -> str:
 
 def parse_address(value: object, name: str) -> str:
     text = parse_text(value, name)
-    if not re.fullmatch(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?", text, re.ASCII):
+    if not (match := re.fullmatch(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(\d{1,5}))?", text, re.ASCII)):
         raise BadInput(f"{name} must be HOST or HOST:PORT, with an IPv6 address in brackets, not {text!r}.")
+    if int(match[1] or 0) > 65535:
+        raise BadInput(f"{name} has the port {match[1]}, and the highest is 65535.")
+    return text
+
+
+def parse_source(value: object, name: str) -> str:
+    """What Batch takes as the source in a firewall's rule."""
+    text = parse_text(value, name)
+    if not re.fullmatch(r"\*|[A-Za-z][A-Za-z0-9]*(\.[A-Za-z0-9]+)?", text):  # Such as Storage.WestUS2.
+        try:
+            ipaddress.ip_network(text, strict=False)
+        except ValueError:
+            raise BadInput(
+                f"{name} must be one IP address, one range such as 203.0.113.0/24, or one of Azure's "
+                f"service tags, not {text!r}."
+            ) from None
+    return text
+
+
+def parse_subnet_id(value: object, name: str) -> str:
+    form = "/subscriptions/{0}/resourceGroups/{0}/providers/{0}/virtualNetworks/{0}/subnets/{0}"
+    if not re.fullmatch(form.format("[^/]+"), text := parse_text(value, name), re.IGNORECASE):
+        raise BadInput(
+            f"{name} must be a whole resource id, {form.format('...')}, not {text!r}. Copy it from "
+            "`az network vnet subnet show --query id`."
+        )
     return text
 
 
@@ -106,6 +132,13 @@ def parse_list(value: object, name: str) -> tuple[str, ...]:
             raise BadInput(f'{name} must be one item, or a list such as ["first", "second"].') from None
     items = value if isinstance(value, Iterable) and not isinstance(value, str | bytes | dict) else [value]
     return tuple(parse_text(item, f"Each item of {name}") for item in items)
+
+
+def parse_packages(value: object, name: str) -> tuple[str, ...]:
+    for package in (packages := parse_list(value, name)):
+        if not re.fullmatch(r"[^@\s]+(@[^@\s]*)?", package):
+            raise BadInput(f"Each item of {name} must be ID or ID@VERSION, not {package!r}.")
+    return packages
 
 
 def parse_credential(value: object, name: str) -> object:

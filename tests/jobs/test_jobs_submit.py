@@ -224,7 +224,7 @@ def test_the_runner_renews_the_lease_of_a_driver_that_has_no_manager(batch_emula
 def test_a_wait_for_quota_is_explained_and_so_is_the_end_of_the_first_lease(batch_emulator, submit):
     batch_emulator.configure(node_quota=0)
 
-    job = submit("pass", lease=1, allocation_timeout=1, startup_timeout=1)
+    job = submit("pass", lease=2, allocation_timeout=1, startup_timeout=1)
 
     until(lambda: "AccountCoreQuotaReached" in job.status().message)
     until(lambda: job_states(batch_emulator) == ["completed"])

@@ -14,6 +14,7 @@ ACCOUNT = {
     "access_key": "c2VjcmV0",
     "storage_connection_string": "AccountName=acme;AccountKey=c2VjcmV0",
 }
+SUBNET = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/v/subnets/n"
 CLEAN = 'lease = "10m"\nvm_size = "Standard_D8s_v5"\nspot = true\nrequirements = ["numpy"]\n'
 
 
@@ -81,7 +82,7 @@ def test_half_an_account_is_never_a_quiet_fall_back(missing):
         ({}, "No pool is chosen"),
         ({"vm_size": "Standard_D4s_v5"}, "vm_size and max_nodes"),
         ({"pool_id": "pool", "spot": True}, "never changed"),
-        ({"vm_size": "Standard_D4s_v5", "max_nodes": 2, "subnet_id": "/subscriptions/x"}, "entra = true"),
+        ({"vm_size": "Standard_D4s_v5", "max_nodes": 2, "subnet_id": SUBNET}, "entra = true"),
     ],
 )
 def test_no_default_spends_money(pool, words):
