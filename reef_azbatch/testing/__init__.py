@@ -1,19 +1,13 @@
-"""A pytest plugin for testing drivers against the emulator. Installing the package registers it."""
-
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path
-
-import pytest
+"""The emulator for testing drivers. Installing the package also registers this module as a pytest plugin."""
 
 from reef_azbatch.testing.emulator import BatchEmulator
 
-__all__ = ["BatchEmulator", "batch_emulator"]
+__all__ = ["BatchEmulator"]
 
-
-@pytest.fixture
-def batch_emulator(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[BatchEmulator]:
-    """An emulated Batch account of the test's own, with `.settings` for it and faults on demand."""
-    monkeypatch.setenv("REEF_AZBATCH_JOURNAL", "off")  # For drivers that load their own settings.
-    with contextlib.closing(BatchEmulator(results_dir=tmp_path / "reef-results")) as emulator:
-        yield emulator
+try:
+    from reef_azbatch.testing.fixtures import batch_emulator
+except ModuleNotFoundError as error:
+    if error.name != "pytest":
+        raise
+else:
+    __all__ += ["batch_emulator"]
