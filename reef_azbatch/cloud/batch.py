@@ -5,11 +5,11 @@ import time
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from azure.batch.aio import BatchClient
 from azure.core.credentials import AzureNamedKeyCredential
 
 from reef_azbatch.cloud.calls import client_options
 from reef_azbatch.cloud.credentials import Tokens
+from reef_azbatch.cloud.sdk import BatchClient
 from reef_azbatch.settings import Settings
 
 # The SDK logs a traceback for each error reply that is not JSON, as every refused HEAD is.

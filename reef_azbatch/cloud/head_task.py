@@ -2,8 +2,7 @@
 
 from datetime import timedelta
 
-from azure.batch import models
-
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import TaskCommand, packages, task_fields
 from reef_azbatch.settings import Settings
 

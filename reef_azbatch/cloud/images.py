@@ -3,11 +3,10 @@
 import re
 import time
 
-from azure.batch import models
-
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.calls import call
 from reef_azbatch.cloud.replies import word
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.settings import Settings
 

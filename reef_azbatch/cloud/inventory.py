@@ -5,11 +5,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from azure.batch import models
-
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.calls import call
 from reef_azbatch.cloud.replies import read_job, word
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.views import JobView
 from reef_azbatch.errors import ServiceError
 

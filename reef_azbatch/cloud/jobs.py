@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 
-from azure.batch import models
-
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.calls import OnTrouble, call
 from reef_azbatch.cloud.replies import JOB_FIELDS, read_job
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import shell, task_fields
 from reef_azbatch.core.views import JobState, JobView
 from reef_azbatch.errors import ServiceError

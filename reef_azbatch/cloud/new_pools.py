@@ -6,12 +6,11 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from azure.batch import models
-
 from reef_azbatch.cloud import task_options
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.calls import call
 from reef_azbatch.cloud.replies import word
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import PoolShape
 from reef_azbatch.errors import ServiceError, SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from enum import Enum
 
 import psutil
-from azure.batch import models
 
 from reef_azbatch.cloud import new_pools
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.images import choose_image
 from reef_azbatch.cloud.pools import PoolFacts, Pools
 from reef_azbatch.cloud.replies import pool_remedy
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import MAX_NODES_WITH_INTER_NODE, MAX_SLOTS_PER_NODE, PoolShape, Share, node_size
 from reef_azbatch.errors import ServiceError, SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT

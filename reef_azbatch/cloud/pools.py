@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from azure.batch import models
-
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.calls import OnTrouble, call
 from reef_azbatch.cloud.remote_files import read_tail
 from reef_azbatch.cloud.replies import NODE_FIELDS, describe_ending, read_node, read_resize_errors, word
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.views import NodeState, NodeView, PoolView
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX

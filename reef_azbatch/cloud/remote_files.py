@@ -2,9 +2,8 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from azure.batch import models
-
 from reef_azbatch.cloud.calls import call
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol.contract import STDERR_TAIL_BYTES
 

@@ -6,8 +6,7 @@ Azure sends some enum values capitalised, where the SDK's own are lower case and
 from enum import Enum
 from typing import Any
 
-from azure.batch import models
-
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.views import JobState, JobView, NodeState, NodeView, TaskState, TaskView
 
 _TASK_STATES = {"running": TaskState.RUNNING, "completed": TaskState.COMPLETED}

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from azure.batch import models
-
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.settings import Settings
 
 SCRIPT_VARIABLE = "REEF_SCRIPT"

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 
-from azure.batch import models
-
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.calls import OnTrouble, PassingError, call
 from reef_azbatch.cloud.jobs import JobIdentity
 from reef_azbatch.cloud.remote_files import read_tail
 from reef_azbatch.cloud.replies import LIVE_TASK_FIELDS, TASK_FIELDS, read_task, word
+from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import TaskCommand, packages, task_fields
 from reef_azbatch.core.views import TaskState, TaskView
 from reef_azbatch.errors import ServiceError
