@@ -8,14 +8,14 @@ from pathlib import Path
 import click
 
 from reef_azbatch.cli.console import Console
+from reef_azbatch.compute import wait_notices
 from reef_azbatch.compute.gang import Gang, GangRestarting, GangStarted, check_gang_launch
 from reef_azbatch.core.events import Event, EvictionNotice, Exited, Lost, Waiting
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.manager import ResourceManager, SizeOptions
 from reef_azbatch.errors import BadInput, GangFailed, ReefError
-from reef_azbatch.protocol.contract import MATCHED_NOTHING
 from reef_azbatch.settings import Settings
-from reef_azbatch.units import counted, parse_count
+from reef_azbatch.units import parse_count
 
 _OPTIONS = [
     click.option("--gang", is_flag=True, help="Start -n copies together, as ranks of torch.distributed."),
@@ -77,17 +77,18 @@ def run_gang(
             on_rank_output=console.output,
             **options | LaunchOptions(output_folder="rank"),
         )
+        said = ""
         try:
             _follow(gang, size, restarts, console)
         except GangFailed as failure:
-            console.say(str(failure))
+            console.say(said := str(failure))
             code = failure.exited.exit_code if failure.exited else 1
             return 128 - code if code < 0 else code or 1, console
         finally:
             if not gang.done:
                 _stop(gang, manager, console)
-            complete = _tell_outputs(gang, console)
-    return 0 if complete else 1, console
+            _tell_outputs(gang, console, said)
+    return 0, console
 
 
 def _follow(gang: Gang, size: int, restarts: int, console: Console) -> None:
@@ -107,8 +108,8 @@ def _follow(gang: Gang, size: int, restarts: int, console: Console) -> None:
                     console.finish(container.rank or 0)
                 case EvictionNotice(container=container, seconds_left=seconds):
                     console.say(f"Azure takes node {container.node.id} back in {seconds:.0f} s.")
-                case Waiting(count=count, message=message):
-                    console.say(f"Waiting for {counted(count, 'container')}. {message}")
+                case Waiting():
+                    console.say(wait_notices.describe(event))
 
 
 def _stop(gang: Gang, manager: ResourceManager, console: Console) -> None:
@@ -121,25 +122,19 @@ def _stop(gang: Gang, manager: ResourceManager, console: Console) -> None:
         gang.wait()
 
 
-def _tell_outputs(gang: Gang, console: Console) -> bool:
-    """Returns whether all that was asked for has arrived."""
-    exits = gang.exits
-    complete = True
-    for exited in exits:
+def _tell_outputs(gang: Gang, console: Console, said: str) -> None:
+    for error in gang.output_errors:
+        if error not in said:
+            console.say(error)
+    for exited in gang.exits:
         rank = exited.process.tag
         console.finish(rank)
-        for error in exited.output_errors:
-            # It is usual for one rank alone to write the results.
-            if not error.endswith(MATCHED_NOTHING) or all(error in each.output_errors for each in exits):
-                complete = False
-                console.say(f"Rank {rank}: {error}")
         if exited.outputs_url:
             console.say(f"Rank {rank}'s outputs are under {exited.outputs_url}")
         if exited.outputs:
             console.say(f"Rank {rank}'s outputs are in {_shown(exited.outputs)}")
     if gang.checkpoint:
         console.say(f"The checkpoint is in {_shown(gang.checkpoint)}")
-    return complete
 
 
 def _shown(path: Path) -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
@@ -10,16 +11,25 @@ from pathlib import Path
 from types import EllipsisType
 from typing import TYPE_CHECKING
 
+from reef_azbatch.compute import wait_notices
 from reef_azbatch.compute.gang_attempt import SURVEY_TAG, Attempt, Setback
 from reef_azbatch.compute.gang_checkpoint import Checkpoint
-from reef_azbatch.core.events import Event, Exited, Posted
+from reef_azbatch.core.events import Event, Exited, Posted, Waiting
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.file_scan import Scanned, StrPath
-from reef_azbatch.driver.launch_spec import Command, LaunchOptions, LaunchSpec, check_launch
+from reef_azbatch.driver.launch_spec import (
+    Command,
+    LaunchOptions,
+    LaunchSpec,
+    check_callback,
+    check_launch,
+    check_outputs,
+)
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.driver.monitor import Feed
 from reef_azbatch.driver.output import Output
 from reef_azbatch.errors import BadInput, GangFailed, JobEnded, ReefError
+from reef_azbatch.protocol.contract import MATCHED_NOTHING
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import counted, parse_count
 
@@ -85,12 +95,18 @@ class Gang:
         on_rank_output: Callable[[int, Output], object] | None = None,
         **options: Unpack[LaunchOptions],
     ) -> None:
+        if not isinstance(manager, ResourceManager):
+            raise BadInput(f"manager must be a ResourceManager, not {type(manager).__name__}.")
+        check_callback(on_rank_output, "on_rank_output", "a rank and an Output")
+        if on_rank_output and options.get("on_output"):
+            raise BadInput("Output goes to only one of on_output and on_rank_output. Leave out the other.")
         self._manager = manager
         self._restarts = parse_count(restarts, "restarts", least=0)
         self._spec, self._checkpoint = check_gang_launch(
             command, options, checkpoint, resume_from, manager.settings
         )
-        self._options = options
+        # Copies, since the ranks are launched later and the caller may change these for another gang.
+        self._options = options | LaunchOptions(env=dict(options.get("env") or {}), config=self._spec.config)
         self._on_rank_output = on_rank_output
         self._request = partial(
             manager.request,
@@ -121,13 +137,39 @@ class Gang:
         with self._lock:
             return [exited for _, exited in sorted(self._attempt.exits.items())]
 
+    @property
+    def output_errors(self) -> list[str]:
+        """What the ranks in `exits` produced, or should have, that did not arrive."""
+        exits = self.exits
+        # It is usual for one rank alone to write the results, and for a finished run to drop its checkpoint.
+        unmatched = set.intersection(*(set(exited.output_errors) for exited in exits)) if exits else set()
+        if self._checkpoint:
+            unmatched.discard(f"The pattern {self._checkpoint.name!r} {MATCHED_NOTHING}")
+        return [
+            f"Rank {exited.process.tag}: {error}"
+            for exited in exits
+            for error in exited.output_errors
+            if error in unmatched or not error.endswith(MATCHED_NOTHING)
+        ]
+
     def wait(self, timeout: float | None = None) -> list[Exited]:
         """Read the manager's events until every rank has exited with code 0, and return `exits`.
 
+        The manager's other gangs go on meanwhile, and the reason for a long wait for nodes is logged.
         Raises what `observe` does, and TimeoutError when no event comes for `timeout` seconds.
         """
-        for _ in self.events(timeout=timeout):
-            pass
+        events = self._manager.events(timeout=timeout)
+        while not self.done:
+            if (event := next(events, None)) is None:
+                raise GangFailed(
+                    "The gang's events were read elsewhere, so it could not act on them. Pass each of the "
+                    "manager's events to its `observe`."
+                )
+            if isinstance(event, Waiting):
+                wait_notices.tell(event)
+            elif (container := getattr(event, "container", None)) and isinstance(container.request.tag, Gang):
+                with contextlib.suppress(ReefError):  # Each gang's own `wait` raises it.
+                    container.request.tag.observe(event)
         if self._failure:
             raise self._failure
         return self.exits
@@ -146,7 +188,7 @@ class Gang:
         """Act on one event. Those of other containers are ignored, so gangs and fleets can share a manager.
 
         Raises:
-            GangFailed: No restart is left, or the gang was stopped.
+            GangFailed: No restart is left, the gang was stopped, or it finished with `output_errors`.
             ReefError: The gang did not form, such as with an `AllocationTimeout`.
 
             Either way it holds no container any more.
@@ -168,7 +210,8 @@ class Gang:
         if self._checkpoint:
             files += self._checkpoint.pieces(self._manager.settings.results_dir)
         # With nothing to save and no restart to come, the ranks may as well try to finish.
-        heed_notices = self._checkpoint is not None or self.restarted < self._restarts
+        saves = self._checkpoint is not None or bool(self._spec.eviction_signal)
+        heed_notices = saves or self.restarted < self._restarts
         launch = partial(self._launch, Scanned(files))
         return Attempt(self._request(), launch, grace=self._spec.grace, heed_notices=heed_notices)
 
@@ -194,9 +237,14 @@ class Gang:
         if attempt.error:
             raise attempt.error
         if (setback := attempt.setback) is None:
+            if errors := self.output_errors:
+                raise GangFailed(f"Every rank exited with code 0, but output is missing. {_first_of(errors)}")
             return False
         why = f" Giving up after {counted(self.restarted, 'restart')}." if self.restarted else ""
         if not setback.final and self.restarted < self._restarts:
+            # The next attempt goes on from whatever arrived, and nothing else would say what did not.
+            errors = [error for error in self.output_errors if not error.endswith(MATCHED_NOTHING)]
+            message = f"{setback.message} {_first_of(errors)}" if errors else setback.message
             self.restarted += 1
             try:
                 self._attempt = self._begin()
@@ -204,7 +252,7 @@ class Gang:
                 self.restarted -= 1
                 why = "" if str(error) in setback.message else f" {error}"
             else:
-                self._manager.promise().post(GangRestarting(self, self.restarted, setback.message))
+                self._manager.promise().post(GangRestarting(self, self.restarted, message))
                 return True
         failure = GangFailed(setback.message + ("" if setback.final else why))
         failure.exited = setback.exited
@@ -221,6 +269,10 @@ class Gang:
                     f"Could not put the checkpoint together in {into}: {error.strerror}. Each rank's part is "
                     "beside it; make room, and resume from one of those."
                 ) from error
+
+
+def _first_of(errors: list[str]) -> str:
+    return errors[0] + (f" That is the first of {len(errors):,} problems." if len(errors) > 1 else "")
 
 
 def check_gang_launch(
@@ -242,8 +294,7 @@ def check_gang_launch(
             "do. Leave out one of the two."
         )
     kept = Checkpoint(checkpoint, resume_from)
-    outputs = options.get("outputs") or ()
-    patterns = [outputs] if isinstance(outputs, str) else list(outputs)
+    patterns = check_outputs(options.get("outputs") or (), None)
     return check_launch(command, options | LaunchOptions(outputs=[*patterns, kept.name]), settings), kept
 
 

@@ -17,7 +17,7 @@ from reef_azbatch.core.events import (
     Released,
 )
 from reef_azbatch.driver.container import Container, Request
-from reef_azbatch.errors import ContainerUnavailable, ReefError
+from reef_azbatch.errors import BadInput, ContainerUnavailable, ReefError
 
 SURVEY_TAG = object()
 SURVEY_SECONDS = 120
@@ -67,6 +67,8 @@ class Attempt:
             self._react(event)
         except ContainerUnavailable:
             self.stop(Setback("The gang's containers were released before it had started.", final=True))
+        except BadInput as error:
+            self.stop(Setback(f"The ranks could not be launched. {error}", final=True))
 
     def stop(self, setback: Setback, grace: float | None = None) -> None:
         self.setback = self.setback or setback

@@ -24,7 +24,9 @@ class Checkpoint:
             raise BadInput(
                 f"checkpoint must name a folder inside the working folder, such as 'ckpt', not {name!r}."
             )
-        if resume_from is not None and not os.path.isdir(resume_from):
+        if resume_from is not None and not (
+            isinstance(resume_from, str | os.PathLike) and os.path.isdir(resume_from)
+        ):
             raise BadInput(f"There is no folder {resume_from} to resume from. Check the path.")
         self.name = "/".join(parts)
         self.saved = None if resume_from is None else Path(resume_from).absolute()
@@ -40,23 +42,30 @@ class Checkpoint:
 
         A rank that was lost has no outputs, and so changes nothing.
         """
-        returned = [_files(folder / self.name) for folder in outputs if (folder / self.name).is_dir()]
+        returned = [_contents(folder / self.name) for folder in outputs if (folder / self.name).is_dir()]
         if not returned:
             return
-        before = _files(self.saved) if self.saved else {}
+        before = _contents(self.saved) if self.saved else {}
         merged = {name: path for name, path in before.items() if all(name in files for files in returned)}
         for files in reversed(returned):
             for name, path in files.items():
-                if name not in before or not filecmp.cmp(path, before[name], shallow=False):
+                if name not in before or not _same(path, before[name]):
                     merged[name] = path
         into.mkdir(parents=True)
         for name, path in merged.items():
             (into / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, into / name)
+            if path.is_dir():
+                (into / name).mkdir(exist_ok=True)
+            else:
+                shutil.copy(path, into / name)
         if self.saved and self._is_ours:
             shutil.rmtree(self.saved, ignore_errors=True)
         self.saved, self._is_ours = into, True
 
 
-def _files(folder: Path) -> dict[Path, Path]:
-    return {path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
+def _contents(folder: Path) -> dict[Path, Path]:
+    return {path.relative_to(folder): path for path in folder.rglob("*") if path.is_file() or path.is_dir()}
+
+
+def _same(one: Path, other: Path) -> bool:
+    return other.is_dir() if one.is_dir() else filecmp.cmp(one, other, shallow=False)
