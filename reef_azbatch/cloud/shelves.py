@@ -21,6 +21,7 @@ class Listed:
     blob: Blob
     size: int
     modified: datetime
+    etag: str = ""
 
 
 class Shelves:
@@ -39,7 +40,7 @@ class Shelves:
 
         async def pages() -> list[Listed]:
             return [
-                Listed(Blob(prefix.container, item.name), item.size, item.last_modified)
+                Listed(Blob(prefix.container, item.name), item.size, item.last_modified, item.etag)
                 async for item in container.list_blobs(name_starts_with=prefix.name)
             ]
 

@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from reef_azbatch.driver import joined_job
 from reef_azbatch.settings import Settings
 
 FORMAT = 1
@@ -24,10 +25,10 @@ def encode(record: Record) -> bytes:
 
 def journal_folder(settings: Settings) -> Path:
     """Where journals go, unless they are switched off."""
-    if settings.in_job:
-        return Path(SUBMITTED_FOLDER).absolute()
     if isinstance(settings.journal, Path):
         return settings.journal.absolute()
+    if settings.in_job and (runner_folder := joined_job.runner_folder()):
+        return runner_folder / joined_job.WORK_FOLDER / SUBMITTED_FOLDER
     import platformdirs
 
     return platformdirs.user_state_path(MARK, appauthor=False) / "journals"

@@ -6,6 +6,7 @@ from dataclasses import replace
 from reef_azbatch.core.events import Event, Exited, FinalEvent, Lost
 from reef_azbatch.core.machine import Machine
 from reef_azbatch.driver.background import Background
+from reef_azbatch.driver.collected_notes import CollectedNotes
 from reef_azbatch.driver.collector import Collector
 from reef_azbatch.driver.event_stream import EventStream
 from reef_azbatch.driver.journal import Journal
@@ -18,6 +19,7 @@ class Publisher:
         stream: EventStream,
         router: OutputRouter,
         collector: Collector,
+        notes: CollectedNotes,
         machine: Machine,
         background: Background,
         journal: Journal,
@@ -26,6 +28,7 @@ class Publisher:
         self._stream = stream
         self._router = router
         self._collector = collector
+        self._notes = notes
         self._state = machine.state
         self._background = background
         self._exits: dict[asyncio.Task[None], str] = {}  # Not yet published, with their container's id.
@@ -54,6 +57,7 @@ class Publisher:
 
     async def _publish_exit(self, exited: Exited) -> None:
         exited = await self._collector.collect(exited)
+        await self._notes.add(exited)
         lost_output = await self._router.flush(exited.process)
         exited = replace(exited, output_errors=exited.output_errors + lost_output)
         if exited.output_errors:

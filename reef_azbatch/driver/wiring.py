@@ -16,6 +16,7 @@ from reef_azbatch.driver.background import Background
 from reef_azbatch.driver.bootstrap import Bootstrap
 from reef_azbatch.driver.certificate import Certificate
 from reef_azbatch.driver.clock import AwakeClock
+from reef_azbatch.driver.collected_notes import CollectedNotes
 from reef_azbatch.driver.collector import Collector
 from reef_azbatch.driver.event_stream import EventStream
 from reef_azbatch.driver.examiner import Examiner
@@ -45,6 +46,7 @@ PARTS = (
     Blobs,
     Bootstrap,
     Certificate,
+    CollectedNotes,
     Collector,
     Examiner,
     Inbox,

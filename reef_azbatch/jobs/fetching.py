@@ -6,7 +6,9 @@ import logging
 import os
 import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from reef_azbatch.cloud.blobs import job_blob
@@ -14,14 +16,17 @@ from reef_azbatch.cloud.shelves import Listed
 from reef_azbatch.errors import BadInput, ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account
+from reef_azbatch.jobs.fetch_ledger import FetchLedger
 from reef_azbatch.jobs.records import Outcome, Records
 from reef_azbatch.jobs.standing import State
-from reef_azbatch.jobs.status import read_status
+from reef_azbatch.jobs.status import DriverState, read_status
 from reef_azbatch.protocol import archive
 
 log = logging.getLogger(__name__)
 
 PARALLEL_DOWNLOADS = 8
+
+OnWritten = Callable[[Path], None] | None
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Fetched:
     errors: tuple[str, ...]  # One for each archive that could not be fetched.
     deleted: int  # Archives removed from storage.
     complete: bool  # Whether the job was over, so that nothing more can come.
+    skipped: tuple[str, ...] = ()  # A sentence for each link or pipe of the driver's that was not stored.
 
     @property
     def ok(self) -> bool:
@@ -50,7 +56,13 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
             "--delete, or wait for the job's end."
         )
     outcome = await Records(account, status.id).read(Outcome, records.OUTCOME)
-    archives = _places(status.id, await account.shelves.under(job_blob(status.id, "")))
+    stored = await account.shelves.under(job_blob(status.id, ""))
+    removed = set(outcome.removed if outcome else ())
+    archives = _places(status.id, [item for item in stored if item.blob.name not in removed])
+    ledger = FetchLedger(folder, status.id)
+    versions = {item.blob.name: f"{item.etag} {place}" for item, place in archives}
+    await asyncio.to_thread(ledger.remove_outdated, versions, removed)
+    may_change = status.driver is not None and not complete
     target = _Target(folder, overwrite)
     turns = asyncio.Semaphore(PARALLEL_DOWNLOADS)
     errors: list[str] = []
@@ -58,9 +70,10 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
     async def bring(item: Listed, place: str) -> bool:
         """Returns whether it was deleted from storage."""
         sha256 = outcome.files_sha256 if outcome and not place else None
+        note = partial(ledger.add, item.blob.name, versions[item.blob.name]) if may_change else None
         async with turns:
             try:
-                whole = await _download(account, item, sha256, target, place)
+                whole = await _download(account, item, sha256, target, place, note)
                 return whole and delete and await account.shelves.delete(item)
             except (ReefError, OSError, archive.UnsafeArchive) as error:
                 # A live driver deletes what it has collected.
@@ -73,15 +86,28 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise BadInput(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from None
-    deleted = sum(await asyncio.gather(*(bring(*item) for item in archives)))
-    for message in errors:
+    try:
+        deleted = sum(await asyncio.gather(*(bring(*item) for item in archives)))
+    finally:
+        with target.turn:
+            try:
+                ledger.save() if may_change else ledger.discard()
+            except OSError as error:
+                errors.append(f"Cannot write to {folder}: {error.strerror}.")
+    for item in stored:
+        if delete and item.blob.name in removed:
+            deleted += await account.shelves.delete(item)
+    skipped = tuple(outcome.skipped if outcome else ())
+    if status.driver in (DriverState.FAILED, DriverState.CANCELLED) and (not outcome or outcome.error):
+        log.warning("Files of the driver's may be missing. %s", status.message)
+    for message in (*skipped, *errors):
         log.warning("%s", message)
     for path in target.conflicts:
         log.warning("%s is not what the job stored, and was left as it is.", path)
     written, unchanged, conflicts = (
         tuple(sorted(paths)) for paths in (target.written, target.unchanged, target.conflicts)
     )
-    return Fetched(folder, written, unchanged, conflicts, tuple(errors), deleted, complete)
+    return Fetched(folder, written, unchanged, conflicts, tuple(errors), deleted, complete, skipped)
 
 
 def _places(job_id: str, stored: list[Listed]) -> list[tuple[Listed, str]]:
@@ -99,48 +125,51 @@ def _places(job_id: str, stored: list[Listed]) -> list[tuple[Listed, str]]:
 
 
 async def _download(
-    account: Account, item: Listed, sha256: str | None, target: "_Target", place: str
+    account: Account, item: Listed, sha256: str | None, target: "_Target", place: str, note: OnWritten
 ) -> bool:
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.folder) as partial:
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.folder) as unpacked:
         with tempfile.TemporaryFile(dir=target.folder) as tar:
             actual = await account.blobs.download(item.blob, item.size, tar.write)
             if sha256 not in (None, actual):
                 raise ReefError("Its checksum is not the one that the node reported.")
             tar.seek(0)
-            await asyncio.to_thread(archive.unpack, tar, Path(partial))
-        return await asyncio.to_thread(target.merge, Path(partial), place)
+            await asyncio.to_thread(archive.unpack, tar, Path(unpacked))
+        return await asyncio.to_thread(target.merge, Path(unpacked), place, note)
 
 
 class _Target:
     def __init__(self, folder: Path, overwrite: bool) -> None:
         self.folder = folder
         self._overwrite = overwrite
-        self._turn = threading.Lock()
+        self.turn = threading.Lock()
         self.written: set[Path] = set()
         self.unchanged: set[Path] = set()
         self.conflicts: list[Path] = []
 
-    def merge(self, source: Path, place: str) -> bool:
+    def merge(self, source: Path, place: str, note: OnWritten) -> bool:
         """Move the files of `source` into place. Returns whether all of them are there now."""
-        with self._turn:
+        with self.turn:
             before = len(self.conflicts)
             if place:
-                self._merge(source, archive.contained(self.folder, place))
+                self._merge(source, archive.contained(self.folder, place), note)
             else:
-                self._merge_children(source, self.folder)
+                self._merge_children(source, self.folder, note)
             return len(self.conflicts) == before
 
-    def _merge_children(self, source: Path, target: Path) -> None:
+    def _merge_children(self, source: Path, target: Path, note: OnWritten) -> None:
         for name in os.listdir(source):
-            self._merge(source / name, target / name)
+            self._merge(source / name, target / name, note)
 
-    def _merge(self, source: Path, target: Path) -> None:
+    def _merge(self, source: Path, target: Path, note: OnWritten) -> None:
         # A link could lead out of the folder, so none is followed.
         if target.is_symlink() or (target.exists() and source.is_dir() != target.is_dir()):
             self.conflicts.append(target)
         elif source.is_dir():
-            target.mkdir(exist_ok=True)
-            self._merge_children(source, target)
+            if not target.exists():
+                target.mkdir()
+                if note:
+                    note(target)
+            self._merge_children(source, target, note)
         elif target.is_file() and filecmp.cmp(source, target, shallow=False):
             self.unchanged.add(target)
         elif target.exists() and (not self._overwrite or target in self.written or target in self.unchanged):
@@ -148,3 +177,5 @@ class _Target:
         else:
             os.replace(source, target)
             self.written.add(target)
+            if note:
+                note(target)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +24,10 @@ from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_batch_id, parse_path
 from reef_azbatch.units import parse_limit, parse_seconds
 
+log = logging.getLogger(__name__)
+
+# How long `wait` says nothing of a driver that has not started.
+QUIET_SECONDS = 10.0
 LONGEST_POLL_SECONDS = 2.0
 # After a cancelled driver's grace, how long its logs and files may take to be stored.
 STORING_SECONDS = 60.0
@@ -55,14 +60,19 @@ class Job:
     def wait(self, timeout: float | str | None = None, *, on_status: OnStatus | None = None) -> JobStatus:
         """Block until the job has finished, well or not. `on_status` is called with each change.
 
+        Without `on_status`, each reason why the driver is slow to start is logged as a warning.
         Waiting ends a job whose own pool can never start its driver, and so does following its log.
 
         Raises:
             TimeoutError: It has not, and is left as it is.
         """
         deadline = time.monotonic() + (0 if timeout == 0 else parse_limit(timeout, "timeout"))
+        quiet_until, told = time.monotonic() + QUIET_SECONDS, ""
         with connect(self._settings) as connection:
             for status in self._watch(connection, on_status):
+                slow = status.driver is DriverState.WAITING and time.monotonic() >= quiet_until
+                if slow and not on_status and status.message != told:
+                    log.warning("Job %s: %s", self.id, told := status.message)
                 if status.state is State.FOREIGN:
                     raise self._foreign()
                 if status.state is not State.FINISHED and time.monotonic() >= deadline:

@@ -22,6 +22,7 @@ def settings_for_node(
         "ca_file": None,
         "credential": None,
         "entra": False,
+        "journal": bool(settings.journal),
         "results_dir": Path("reef-results") if results.anchor or ".." in results.parts else results,
     }
     tokens_can_travel = storage_url.startswith("https:")

@@ -72,6 +72,8 @@ class Outcome:
     cancelled: bool = False
     error: str = ""
     files_sha256: str | None = None
+    removed: list[str] = field(default_factory=list)  # Archives of outputs whose folder the driver removed.
+    skipped: list[str] = field(default_factory=list)  # A sentence for each link or pipe that was not stored.
 
 
 Record = Manifest | Submission | Run | Cancel | Outcome

@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from reef_azbatch.cloud.lease import renew_for_ever
+from reef_azbatch.driver import joined_job
 from reef_azbatch.driver.background import first_of
 from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
@@ -45,15 +46,24 @@ class Runner:
         self._manifest = manifest
         self._records = Records(account, job_id)
         self._tasks = account.tasks(job_id)
-        self._workspace = Workspace(account, job_id, folder / "work")
+        self._workspace = Workspace(account, job_id, folder)
+        self._joined = joined_job.environment(account.settings, folder)
         self._child: asyncio.subprocess.Process | None = None
         self._cancelled = False
 
     async def run(self) -> None:
-        names = await self._records.sizes()
-        if records.OUTCOME not in names:  # Otherwise the node failed in the last moment, with the work done.
-            number = 1 + sum(name.startswith(records.RUN_PREFIX) for name in names)
-            await self._records.write(records.OUTCOME, await self._run(number))
+        try:
+            names = await self._records.sizes()
+            # If it is there, the node failed in the last moment, with the work done.
+            if records.OUTCOME not in names:
+                number = 1 + sum(name.startswith(records.RUN_PREFIX) for name in names)
+                await self._records.write(records.OUTCOME, await self._run(number))
+        except (ReefError, OSError):
+            await self._discard_manifest()  # This failure ends the job, and no rerun will need the keys.
+            raise
+        await self._discard_manifest()
+
+    async def _discard_manifest(self) -> None:
         await self._account.blobs.discard(records.manifest_blob(self._job_id), patience=5)
 
     async def _run(self, number: int) -> Outcome:
@@ -81,7 +91,11 @@ class Runner:
             await self._account.soon(self._end_tasks(await self._account.soon(self._tasks_left())))
         if outcome.exit_code is not None:
             try:
-                outcome = replace(outcome, files_sha256=await self._workspace.store_changes())
+                stored = await self._workspace.store_changes()
+                outcome = replace(
+                    outcome, files_sha256=stored.sha256, removed=stored.removed, skipped=stored.skipped
+                )
+                errors += stored.errors
             except (ReefError, OSError) as error:
                 errors.append(f"The files that it left were not stored. {error}")
         await writing
@@ -94,13 +108,14 @@ class Runner:
             return Outcome(0)
         manifest = self._manifest
         python = os.environ.get(USER_PYTHON) or sys.executable
+        env = {"PYTHONUNBUFFERED": "1", **os.environ, "PATH": _path_with(python)}
         # It stays in our process group, so that whatever kills this task kills it too.
         self._child = child = await asyncio.create_subprocess_exec(
             python,
             os.path.join(os.curdir, manifest.script) if manifest.script.startswith("-") else manifest.script,
             *manifest.arguments,
             cwd=self._workspace.folder,
-            env={"PYTHONUNBUFFERED": "1", **os.environ, "PATH": _path_with(python), **manifest.variables},
+            env=env | manifest.variables | self._joined,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=stdout.inlet,
             stderr=stderr.inlet,

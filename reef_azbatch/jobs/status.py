@@ -155,6 +155,10 @@ def _with_outcome(status: JobStatus, outcome: Outcome) -> JobStatus:
     if outcome.exit_code is not None:
         how = f"was killed by {outcome.signal}" if outcome.signal else f"exited with code {outcome.exit_code}"
         sentences.insert(0, f"The driver {how}.")
+    if outcome.skipped:
+        sentences.append(f"Of the files that it left, {outcome.skipped[0]}")
+        if len(outcome.skipped) > 1:
+            sentences.append("So were others, which `fetch` names.")
     if outcome.cancelled:
         driver = DriverState.CANCELLED
         sentences.insert(0, "The job was cancelled.")

@@ -1,31 +1,49 @@
 """A submitted driver's working folder: filled before it starts, and searched for what it left."""
 
 import asyncio
+import contextlib
 import hashlib
 import os
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from reef_azbatch.cloud.blobs import input_blob, job_blob
+from reef_azbatch.cloud.blobs import Blob, input_blob, job_blob
+from reef_azbatch.driver.collected_notes import Note, Stamps, read_notes, stamp, stamp_folder
 from reef_azbatch.driver.collector import FORMAT_FILE
+from reef_azbatch.driver.joined_job import WORK_FOLDER
 from reef_azbatch.errors import ReefError
 from reef_azbatch.jobs.account import Account
 from reef_azbatch.jobs.records import FILES, Input, record_blob
+from reef_azbatch.node.files.matching import Selection
 from reef_azbatch.protocol import archive
 from reef_azbatch.units import MIB
 
-Stamp = tuple[int, int, int]
+PARALLEL_UPLOADS = 4
+MOST_SENTENCES = 20
+
+Members = dict[str, Path]
+
+
+@dataclass
+class Stored:
+    """`sha256`, `removed` and `skipped` are for the `Outcome`."""
+
+    sha256: str | None = None
+    removed: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
 
 
 class Workspace:
-    def __init__(self, account: Account, job_id: str, folder: Path) -> None:
+    def __init__(self, account: Account, job_id: str, runner_folder: Path) -> None:
         self._account = account
         self._job_id = job_id
-        self._shipped: dict[str, Stamp] = {}
-        self.folder = folder
+        self._shipped: Stamps = {}
+        self.folder = runner_folder.resolve() / WORK_FOLDER
 
     async def fill(self, inputs: Iterable[Input]) -> None:
         self.folder.mkdir()
@@ -41,54 +59,120 @@ class Workspace:
                 with path.open("wb") as file:
                     await self._download(item, file)
                 path.chmod(item.mode)
-        await asyncio.to_thread(self._note_shipped)
+        self._shipped = await asyncio.to_thread(stamp_folder, self.folder)
 
-    async def store_changes(self) -> str | None:
-        """Store the files that are new or changed, if there are any, and return the archive's checksum."""
-        stored = await self._account.shelves.under(job_blob(self._job_id, ""))
-        collected = {PurePosixPath(item.blob.name).stem for item in stored}
-        with tempfile.TemporaryFile(dir=self.folder.parent) as tar:
-            if (packed := await asyncio.to_thread(self._pack, collected, tar)) is None:
-                return None
-            await self._account.blobs.upload(record_blob(self._job_id, FILES), tar, *packed)
-        return packed[1]
+    async def store_changes(self) -> Stored:
+        """Store the driver's new and changed files, and once more each folder of outputs that it changed."""
+        listed = await self._account.shelves.under(job_blob(self._job_id, ""))
+        stored = Stored()
+        archives = await asyncio.to_thread(self._sort, {item.blob.name: item.blob for item in listed}, stored)
+        turns = asyncio.Semaphore(PARALLEL_UPLOADS)
+        own = record_blob(self._job_id, FILES)
+
+        async def store(blob: Blob, members: Members) -> None:
+            try:
+                async with turns:
+                    sha256 = await self._upload(blob, members)
+            except (ReefError, OSError) as error:
+                what = "The files that it left" if blob == own else f"Its changes to the outputs in {blob}"
+                stored.errors.append(f"{what} were not stored. {error}")
+            else:
+                if blob == own:
+                    stored.sha256 = sha256
+
+        await asyncio.gather(*(store(*item) for item in archives.items()))
+        stored.skipped, stored.errors = _shortened(stored.skipped), _shortened(stored.errors)
+        return stored
 
     async def _download(self, item: Input, into: IO[bytes]) -> None:
         blob = input_blob(item.sha256)
         if await self._account.blobs.download(blob, item.size, into.write) != item.sha256:
             raise ReefError(f"The shipped files in {blob} are damaged. Delete that blob, and submit again.")
 
-    def _note_shipped(self) -> None:
-        for name, path in self._files(set()):
-            # Backdated, since a write within one tick of the file system's clock would not show.
-            status = path.stat()
-            os.utime(path, (status.st_atime, status.st_mtime - 2))
-            self._shipped[name] = _stamp(path)
+    async def _upload(self, blob: Blob, members: Members) -> str:
+        with tempfile.TemporaryFile(dir=self.folder.parent) as tar:
+            size, sha256 = await asyncio.to_thread(_pack, members, tar)
+            await self._account.blobs.upload(blob, tar, size, sha256)
+        return sha256
 
-    def _pack(self, collected: set[str], tar: IO[bytes]) -> tuple[int, str] | None:
-        files = self._files(collected)
-        if not (changed := [(name, path) for name, path in files if self._shipped.get(name) != _stamp(path)]):
-            return None
-        archive.pack(changed, tar)
-        size, digest = tar.tell(), hashlib.sha256()
-        tar.seek(0)
-        while block := tar.read(MIB):
-            digest.update(block)
-        tar.seek(0)
-        return size, digest.hexdigest()
+    def _sort(self, in_storage: dict[str, Blob], stored: Stored) -> dict[Blob, Members]:
+        """The archives to write. What cannot go in any is noted in `stored`."""
+        notes = [note for note in read_notes(self.folder.parent) if note.blob in in_storage]
+        # A folder that was moved away can be used again, and then it belongs to the later process.
+        latest = {Path(note.folder): note for note in notes}
+        own, inside = self._split(_members(self.folder, stored), latest)
+        archives: dict[Blob, Members] = {}
+        for note in notes:
+            folder = Path(note.folder)
+            if latest[folder] is not note or not os.path.isdir(folder):
+                stored.removed.append(note.blob)
+                continue
+            members = inside[folder] if folder in inside else _members(folder.resolve(), stored)
+            if {name: stamp(path) for name, path in members.items()} != note.stamps:
+                archives[in_storage[note.blob]] = members
+        changed = {name: path for name, path in own.items() if self._is_new(name, path)}
+        return {record_blob(self._job_id, FILES): changed, **archives} if changed else archives
 
-    def _files(self, collected: set[str]) -> Iterator[tuple[str, Path]]:
-        """Readable regular files, but for bytecode and the folders of outputs that are in storage already."""
-        for parent, folders, names in os.walk(self.folder):
-            results = Path(parent).name == self._job_id and FORMAT_FILE in names
-            folders[:] = sorted(set(folders) - {"__pycache__"} - (collected if results else set()))
-            for name in sorted(names):
-                path = Path(parent, name)
-                usable = os.access(path, os.R_OK) and stat.S_ISREG(path.lstat().st_mode)
-                if usable and not (results and name == FORMAT_FILE):
-                    yield path.relative_to(self.folder).as_posix(), path
+    def _split(self, members: Members, collected: dict[Path, Note]) -> tuple[Members, dict[Path, Members]]:
+        """The driver's own files, and those in each folder of outputs."""
+        own: Members = {}
+        inside: dict[Path, Members] = {}
+        for name, path in members.items():  # Each folder comes before what it holds.
+            if path in collected and path.is_dir():
+                inside[path] = {}
+            elif folder := next((parent for parent in path.parents if parent in inside), None):
+                inside[folder][path.relative_to(folder).as_posix()] = path
+            else:
+                own[name] = path
+        return own, inside
+
+    def _is_new(self, name: str, path: Path) -> bool:
+        parts = PurePosixPath(name).parts
+        if "__pycache__" in parts or parts[-2:] == (self._job_id, FORMAT_FILE):
+            return False
+        # A folder that holds something comes with its files, or not at all.
+        return self._shipped.get(name) != stamp(path) and not (path.is_dir() and os.listdir(path))
 
 
-def _stamp(path: Path) -> Stamp:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _members(folder: Path, stored: Stored) -> Members:
+    """By the rule for a process's outputs: a link that stays inside the folder stands for its target."""
+    stored.errors += [f"{name} could not be read, and was not stored." for name in _make_readable(folder)]
+    if not os.path.isdir(folder) or not os.listdir(folder):
+        return {}
+    selection = Selection(folder, ["."])
+    stored.skipped += selection.problems
+    return dict(selection.members)
+
+
+def _make_readable(folder: Path) -> list[Path]:
+    """The driver ran as this user, so only what another user made stays unreadable. Returns that."""
+    unreadable, pending = [], [folder]
+    while pending:
+        path = pending.pop()
+        with contextlib.suppress(FileNotFoundError):
+            mode = path.lstat().st_mode
+            if stat.S_ISDIR(mode) or stat.S_ISREG(mode):
+                needed = os.R_OK | (os.X_OK if stat.S_ISDIR(mode) else 0)
+                if not os.access(path, needed):
+                    with contextlib.suppress(PermissionError):
+                        path.chmod(mode | stat.S_IRUSR | (stat.S_IXUSR if stat.S_ISDIR(mode) else 0))
+                if not os.access(path, needed):
+                    unreadable.append(path.relative_to(folder))
+                elif stat.S_ISDIR(mode):
+                    pending += path.iterdir()
+    return unreadable
+
+
+def _pack(members: Members, tar: IO[bytes]) -> tuple[int, str]:
+    archive.pack(members.items(), tar, missing_ok=True)
+    size, digest = tar.tell(), hashlib.sha256()
+    tar.seek(0)
+    while block := tar.read(MIB):
+        digest.update(block)
+    tar.seek(0)
+    return size, digest.hexdigest()
+
+
+def _shortened(sentences: list[str]) -> list[str]:
+    more = len(sentences) - MOST_SENTENCES
+    return [*sentences[:MOST_SENTENCES], f"The same goes for {more:,} more."] if more > 0 else sentences

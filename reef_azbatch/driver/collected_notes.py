@@ -1,0 +1,82 @@
+"""A submitted driver's notes on the outputs that it has collected, for its runner.
+
+Those outputs stay in storage. By the notes, the runner tells which folders the driver went on to change.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import stat
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from reef_azbatch.cloud.jobs import JobIdentity
+from reef_azbatch.core.events import Exited
+from reef_azbatch.driver import joined_job
+from reef_azbatch.driver.collector import outputs_of
+from reef_azbatch.settings import Settings
+
+log = logging.getLogger(__name__)
+
+Stamps = dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Note:
+    blob: str  # The archive's name in the container of outputs.
+    folder: str
+    stamps: Stamps
+
+
+def stamp(path: Path) -> list[int]:
+    """Changes when a file does, or a folder's mode."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:  # A process that the driver left may still be at work.
+        return []
+    if stat.S_ISDIR(status.st_mode):
+        return [status.st_mode]
+    return [status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+def stamp_folder(folder: Path) -> Stamps:
+    """Backdates the files, since a write within one tick of the file system's clock would not show."""
+    stamps = {}
+    for path in folder.rglob("*"):
+        status = path.stat()
+        os.utime(path, (status.st_atime, status.st_mtime - 2))
+        stamps[path.relative_to(folder).as_posix()] = stamp(path)
+    return stamps
+
+
+def read_notes(runner_folder: Path) -> Iterator[Note]:
+    """The oldest first."""
+    paths = (runner_folder / joined_job.NOTES_FOLDER).glob("*.json")
+    return (Note(**json.loads(path.read_bytes())) for path in sorted(paths))
+
+
+class CollectedNotes:
+    def __init__(self, settings: Settings, identity: JobIdentity) -> None:
+        self._job_id = identity.id
+        self._runner_folder = joined_job.runner_folder() if settings.in_job else None
+
+    async def add(self, exited: Exited) -> None:
+        """Call before the driver sees the event."""
+        if self._runner_folder and exited.outputs:
+            name = f"{time.monotonic_ns():020}-{exited.process.id}.json"
+            path = self._runner_folder / joined_job.NOTES_FOLDER / name
+            blob = outputs_of(exited.process, self._job_id).name
+            try:
+                await asyncio.to_thread(_write, path, blob, exited.outputs)
+            except OSError as error:
+                log.warning("%s will be stored among the driver's own files too: %s", exited.outputs, error)
+
+
+def _write(path: Path, blob: str, folder: Path) -> None:
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(asdict(Note(blob, str(folder), stamp_folder(folder)))))
+    partial.rename(path)
