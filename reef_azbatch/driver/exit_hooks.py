@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable
 
+from reef_azbatch.driver import fatal_signals
 from reef_azbatch.errors import ReefError
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ def _run(hook: Callable[[], None]) -> None:
 
 
 def _run_all() -> None:
+    fatal_signals.wait_if_dying()
     with contextlib.ExitStack() as stack:
         for hook, pid in list(_hooks.items()):
             if pid == os.getpid():  # A forked child has the objects, but not their threads.

@@ -7,9 +7,11 @@ import contextlib
 import math
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from reef_azbatch.driver import fatal_signals
 from reef_azbatch.driver.event_stream import EventStream
 from reef_azbatch.driver.file_scan import Piece
 from reef_azbatch.driver.monitor import Monitor, Nothing
@@ -40,7 +42,10 @@ class JobThread:
         self._error: BaseException | None = None
         self._finished = False
         self._orders = {"close": False, "abort": False}
-        self._give_orders: Callable[[], object] | None = None
+        self._events = {order: asyncio.Event() for order in self._orders}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.ended = False  # Set a little before `join` returns, and under no lock.
+        fatal_signals.watch(self)
         threading.Thread(target=self._run, name="reef-azbatch", daemon=True).start()
 
     def opened(self) -> OpenJob:
@@ -52,10 +57,22 @@ class JobThread:
         return self._open_job()
 
     def order(self, order: str) -> None:
-        with self._monitor.lock:
-            self._orders["close"] = self._orders[order] = True
-            if self._give_orders:
-                self._give_orders()
+        self._orders["close"] = self._orders[order] = True
+        self._on_loop(self._take_orders)
+
+    def responds(self, timeout: float) -> bool:
+        """False if the job's loop is held up for this long."""
+        answered = threading.Event()
+        if self._on_loop(answered.set):
+            deadline = time.monotonic() + timeout
+            while self._loop and not answered.wait(0.01):
+                if time.monotonic() > deadline:
+                    return False
+        return True
+
+    @property
+    def closing_error(self) -> BaseException | None:
+        return self._error if self._job else None
 
     def join(self) -> None:
         """Wait for the end. Raises, once, if the job could not be ended."""
@@ -65,6 +82,18 @@ class JobThread:
     async def join_async(self) -> None:
         await self._monitor.wait_async(self._is_finished, math.inf)
         self._raise_closing_error()
+
+    def _on_loop(self, callback: Callable[[], object]) -> bool:
+        if loop := self._loop:
+            with contextlib.suppress(RuntimeError):  # It has just closed.
+                return bool(loop.call_soon_threadsafe(callback))
+        return False
+
+    def _take_orders(self) -> None:
+        for order, given in self._orders.items():
+            if given:
+                self._stream.close()
+                self._events[order].set()
 
     def _is_open(self) -> bool | Nothing:
         return True if self._job or self._finished else Nothing.YET
@@ -78,8 +107,8 @@ class JobThread:
         return self._job
 
     def _raise_closing_error(self) -> None:
-        if self._job and self._error:
-            error, self._error = self._error, None
+        if error := self.closing_error:
+            self._error = None
             raise error
 
     def _run(self) -> None:
@@ -89,6 +118,8 @@ class JobThread:
         except BaseException as error:
             self._error = error
         finally:
+            self.ended = True
+            fatal_signals.unwatch(self)
             self._stream.end()
             with self._monitor.lock:
                 self._finished = True
@@ -113,25 +144,15 @@ class JobThread:
         from reef_azbatch.driver.lifetime import run_job
         from reef_azbatch.driver.stager import JobFiles
 
-        loop = asyncio.get_running_loop()
-        events = {order: asyncio.Event() for order in self._orders}
-
-        def take_orders() -> None:
-            for order, given in self._orders.items():
-                if given:
-                    events[order].set()
-
         def on_open(job: OpenJob) -> None:
             with self._monitor.lock:
                 self._job = job
                 self._monitor.notify()
 
-        with self._monitor.lock:
-            self._give_orders = lambda: loop.call_soon_threadsafe(take_orders)
-            take_orders()
+        self._loop = asyncio.get_running_loop()
+        self._take_orders()
         try:
             job_files = JobFiles(self._files, self._env)
-            await run_job(settings(), job_files, self._stream, self._modules, on_open, **events)
+            await run_job(settings(), job_files, self._stream, self._modules, on_open, **self._events)
         finally:
-            with self._monitor.lock:
-                self._give_orders = None
+            self._loop = None

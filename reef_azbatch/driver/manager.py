@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from reef_azbatch.core.events import Event, TimerFired
 from reef_azbatch.core.inputs import Requested
-from reef_azbatch.driver import exit_hooks, forks
+from reef_azbatch.driver import exit_hooks, fatal_signals, forks, joined_job
 from reef_azbatch.driver.container import Container, Desk, Request
 from reef_azbatch.driver.event_stream import EventStream, Promise
 from reef_azbatch.driver.file_scan import Files, Scanned, scan
@@ -44,6 +44,7 @@ class ResourceManager:
 
     Use it in `with` or `async with`: leaving the block by any route stops every process, collects
     their outputs and ends the job. Without a block, the job starts at first use and ends at `close`.
+    A SIGTERM or SIGHUP that the program does not handle ends the job too, before it kills the process.
 
     Args:
         settings: By default `Settings.load()`.
@@ -67,6 +68,7 @@ class ResourceManager:
         if not isinstance(settings, Settings | None):
             raise BadInput("settings must be a Settings, such as Settings.load(path) or Settings.local().")
         settings = settings or Settings.load()
+        joined_job.check_settings(settings)
         self.settings = settings.replace(results_dir=settings.results_dir.resolve())
         self._files = scan(files or (), skip=self.settings.results_dir)
         self._env = check_environment(env)
@@ -78,6 +80,7 @@ class ResourceManager:
         self._lock = threading.RLock()
         self._thread: JobThread | None = None
         self._closed = False
+        fatal_signals.expect(self)
 
     def __enter__(self) -> Self:
         try:
@@ -198,6 +201,7 @@ class ResourceManager:
 
     def promise(self) -> Promise:
         """For putting an event of your own, a subclass of `Posted`, among the events from any thread."""
+        forks.refuse_in_fork()
         return self._stream.promise()
 
     def events(self, *, until_idle: bool = True, timeout: float | None = None) -> Feed[Event]:
@@ -211,6 +215,7 @@ class ResourceManager:
             DriverStalled: After the last event, if the driver was paused until the job was lost.
             JobEnded: After the last event, if `until_idle` is off and the job was ended from outside.
         """
+        forks.refuse_in_fork()
         return self._stream.read(until_idle=until_idle, timeout=parse_limit(timeout, "timeout"))
 
     def close(self) -> None:
@@ -252,6 +257,7 @@ class ResourceManager:
                 forks.note_job_opened()
                 self._thread = JobThread(self.settings, self._files, self._env, self._stream, self._modules)
                 exit_hooks.register(self.close)
+                fatal_signals.forget(self)
             return self._thread
 
     def _begin_closing(self) -> JobThread | None:
@@ -262,6 +268,7 @@ class ResourceManager:
             self._stream.close()
             if self._thread is None:
                 self._stream.end()
+                fatal_signals.forget(self)
             else:
                 exit_hooks.unregister(self.close)
                 self._thread.order("close")

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from enum import Enum
 from typing import Generic, TypeVar
 
+from reef_azbatch.driver import forks
+
 T = TypeVar("T")
 # Windows cannot interrupt a wait on a lock, so Ctrl-C is only seen between waits.
 LONGEST_WAIT_SECONDS = 0.5
@@ -32,6 +34,8 @@ class Monitor:
 
     def wait(self, poll: Callable[[], T | Nothing], timeout: float) -> T | Nothing:
         """Call `poll` under the lock until it gives something other than YET, or time runs out."""
+        if forks.in_fork():
+            return _without_waiting(poll)
         deadline = time.monotonic() + timeout
         with self.lock:
             while (item := poll()) is Nothing.YET and (left := deadline - time.monotonic()) > 0:
@@ -39,6 +43,8 @@ class Monitor:
             return item
 
     async def wait_async(self, poll: Callable[[], T | Nothing], timeout: float) -> T | Nothing:
+        if forks.in_fork():
+            return _without_waiting(poll)
         loop = asyncio.get_running_loop()
         deadline = loop.time() + timeout
         woken = asyncio.Event()
@@ -59,6 +65,13 @@ class Monitor:
                 woken.clear()
                 with self.lock:
                     self._wakers.discard(wake)
+
+
+def _without_waiting(poll: Callable[[], T | Nothing]) -> T | Nothing:
+    """A forked child can have what had come before the fork. Nothing more comes, and the lock may be held."""
+    if (item := poll()) is Nothing.YET:
+        forks.refuse_in_fork()
+    return item
 
 
 class Feed(Iterator[T], AsyncIterator[T], Generic[T]):
