@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import select
+import shlex
 import sys
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,12 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def say(message: str) -> None:
     click.echo(f"reef-azbatch: {message}", err=True)
+
+
+def command_line(command: str, *arguments: str) -> str:
+    """A command to suggest, for the same account as the one that is running."""
+    path = click.get_current_context().params.get("path")
+    return shlex.join(["reef-azbatch", command, *(["--settings", path] if path else []), *arguments])
 
 
 def print_json(value: object) -> None:
@@ -51,7 +58,7 @@ def print_log(job: "Job", *, follow: bool, as_json: bool) -> int:
             if as_json:
                 print_json({"stream": chunk.stream, "text": decoders[chunk.stream].decode(chunk.data)})
             else:
-                _write(getattr(sys, chunk.stream).fileno(), chunk.data)
+                write_bytes(getattr(sys, chunk.stream).fileno(), chunk.data)
     except BrokenPipeError:
         return EXIT_BROKEN_PIPE
     except OSError as error:
@@ -59,9 +66,10 @@ def print_log(job: "Job", *, follow: bool, as_json: bool) -> int:
     except (KeyboardInterrupt, SystemExit, ReefError) as error:
         if follow and (seen or not isinstance(error, ReefError)):
             say(
-                f"Stopped following; the job is not affected. To follow again: reef-azbatch logs -f {job.id}"
-                f"\nreef-azbatch: To end it: reef-azbatch cancel {job.id}"
+                "Stopped following; the job is not affected. To follow again: "
+                + command_line("logs", "-f", job.id)
             )
+            say(f"To end it: {command_line('cancel', job.id)}")
         raise
     status = seen[0]
     if as_json:
@@ -74,7 +82,7 @@ def print_log(job: "Job", *, follow: bool, as_json: bool) -> int:
     return 128 - code if code < 0 else code
 
 
-def _write(descriptor: int, data: bytes) -> None:
+def write_bytes(descriptor: int, data: bytes) -> None:
     # Past Python's buffers, which would complain about a closed pipe once more at exit.
     view = memoryview(data)
     while view:

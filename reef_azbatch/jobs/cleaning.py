@@ -38,7 +38,22 @@ class Removal:
     error: str | None = None  # Why it is still there.
 
 
-def clean(settings: Settings | None = None, *, dry_run: bool = False) -> list[Removal]:
+@dataclass(frozen=True)
+class LeftJob:
+    """A job of ours that is still active, and that `clean` may not end."""
+
+    id: str
+    state: State
+    reason: str
+
+
+class Cleaned(list[Removal]):
+    """The removals, as a list. `left` has the jobs that are live, or whose state is unknown."""
+
+    left: tuple[LeftJob, ...] = ()
+
+
+def clean(settings: Settings | None = None, *, dry_run: bool = False) -> Cleaned:
     """Remove the jobs and owned pools of dead drivers, and stale staged inputs. Returns what went.
 
     It never touches a live or foreign job, one whose state is unknown, a named pool, an output or a
@@ -47,10 +62,10 @@ def clean(settings: Settings | None = None, *, dry_run: bool = False) -> list[Re
     return run(lasting(settings), partial(_clean, dry_run))
 
 
-async def _clean(dry_run: bool, account: Account) -> list[Removal]:
+async def _clean(dry_run: bool, account: Account) -> Cleaned:
     # Blobs first: any job that needs one of them is then in the list of jobs, or touches it again.
     staged = await account.shelves.under(Blob(INPUTS_CONTAINER, f"{LAYOUT}/"))
-    removals: list[Removal] = []
+    removals = Cleaned()
     dead: set[str] = set()
     kept: dict[str, JobFacts] = {}
     for job in await account.inventory.jobs():
@@ -60,6 +75,8 @@ async def _clean(dry_run: bool, account: Account) -> list[Removal]:
             state, reason = await judge(account, job)
         if state in (State.LIVE, State.UNKNOWN):
             kept[job.id] = job
+            if not job.view.is_over:
+                removals.left += (LeftJob(job.id, state, reason),)
         elif state is not State.FOREIGN:
             dead.add(job.id)
             try:

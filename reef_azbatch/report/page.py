@@ -19,13 +19,34 @@ from reef_azbatch.units import counted, format_seconds
 
 OPEN_FAILURES = 3
 EXAMPLES = 6
+# How every page begins, by which one is told from a file of the user's.
+_START = (
+    '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-"
+)
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
-def write_page(run: Run, path: Path) -> None:
-    """A new file is private to the user, as the journal is, since it quotes stderr."""
-    content = render(run).encode(errors="replace")
+def page_bytes(run: Run) -> bytes:
+    return render(run).encode(errors="replace")
+
+
+def write_page(run: Run, path: Path, *, overwrite: bool = False) -> None:
+    """A new file is private to the user, as the journal is, since it quotes stderr.
+
+    Without `overwrite`, it replaces only an earlier page.
+    """
+    content = page_bytes(run)
     try:
+        if not overwrite and path.is_file():
+            with path.open("rb") as old:
+                if old.read(len(_START)) not in (b"", _START.encode()):
+                    raise BadInput(
+                        f"{path} exists, and is not a page that `report` wrote. Choose another file with -o, "
+                        "or replace it with --overwrite."
+                    )
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(content)
     except OSError as error:
@@ -39,11 +60,7 @@ def render(run: Run) -> str:
         for name in ("page.css", "timeline.js")
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    return f"""<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{policy}">
+    return f"""{_START}{digest}'">
 <title>{escape(run.job)}</title><style>{style}</style></head>
 <body><main>
 <h1>{escape(run.job)}</h1><p class="quiet">{escape(_subtitle(run))}</p>

@@ -29,7 +29,7 @@ _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, Re
 
 
 def find_journal(name: str | None, settings: Settings) -> Path:
-    """The file that `name` is, or the latest journal of that folder or job, or the latest of all."""
+    """The file that `name` is, or the latest journal of that folder, job or sweep, or of all."""
     try:
         return _find(name, settings)
     except OSError as error:
@@ -37,7 +37,9 @@ def find_journal(name: str | None, settings: Settings) -> Path:
 
 
 def other_journals(path: Path, job: str) -> list[Path]:
-    """Each manager of a submitted driver writes its own."""
+    """Each manager of a submitted driver writes its own, and so does each round of a sweep."""
+    if path.parent.name == SUBMITTED_FOLDER:
+        return sorted(other for other in path.parent.glob(f"*{SUFFIX}") if other != path)
     found = path.parent.glob(f"*{SUFFIX}") if path.name.startswith(f"{job}.") else ()
     return sorted(other for other in found if other.name.startswith(f"{job}.") and other != path)
 
@@ -54,19 +56,29 @@ def _find(name: str | None, settings: Settings) -> Path:
     elif Path(name).exists():
         return Path(name)
     else:
-        places = (folder, settings.results_dir / name / SUBMITTED_FOLDER) if Path(name).name == name else ()
-        found = [path for place in places for path in place.glob(f"{glob.escape(name)}.*jsonl")]
+        fetched, found = settings.results_dir / name / SUBMITTED_FOLDER, []
+        if Path(name).name == name:
+            found = [*folder.glob(f"{glob.escape(name)}.*jsonl"), *fetched.glob(f"*{SUFFIX}")]
         missing = (
-            f"{name} is neither a file nor a job with a journal in {folder}. The oldest journals there are "
-            "removed to make room, and a submitted job's comes with `reef-azbatch fetch`."
+            f"{name} is neither a file nor a job or sweep with a journal in {folder} or {fetched}. The "
+            "oldest journals are removed to make room. Those of a submitted job or a detached sweep come "
+            "with `reef-azbatch fetch`; after `fetch --to DIR`, name that folder."
         )
     dated = []
     for path in found:
         with contextlib.suppress(FileNotFoundError):  # A driver that starts may have just removed it.
-            dated.append((path.stat().st_mtime_ns, path.name, path))
+            dated.append((_date(path), path.name, path))
     if not dated:
         raise BadInput(missing)
     return max(dated)[-1]
+
+
+def _date(path: Path) -> float:
+    """When it was last written to. A fetched file does not keep that time, so there its start counts."""
+    if path.parent.name == SUBMITTED_FOLDER:
+        with contextlib.suppress(BadInput), path.open("rb") as raw, _as_text(raw) as file:
+            return _read_header(path, file.readline(LONGEST_HEADER)).time
+    return path.stat().st_mtime
 
 
 def read_journal(path: Path) -> Run:
