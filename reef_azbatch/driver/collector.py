@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import shutil
 import tempfile
@@ -52,12 +53,13 @@ class Collector:
             return exited
         blob = outputs_of(exited.process, self._job_id)
         folder = self._folder / (exited.process._spec.output_folder or exited.process.id)
-        fetching = asyncio.create_task(self._fetch(blob, *stored, folder))
+        spare = folder.with_name(f"{folder.name}.{exited.process.id}")
+        fetching = asyncio.create_task(self._fetch(blob, *stored, folder, spare))
         await first_of(fetching, self._given_up)
         try:
             if fetching.cancel():
                 raise ServiceError("the driver was told to stop waiting")
-            fetching.result()
+            folder = fetching.result()
         except (ServiceError, OSError, archive.UnsafeArchive) as error:
             why = str(error).rstrip(".")
             message = (
@@ -74,22 +76,32 @@ class Collector:
         if not self._given_up.done():
             self._given_up.set_result(None)
 
-    async def _fetch(self, blob: Blob, size: int, sha256: str, folder: Path) -> None:
+    async def _fetch(self, blob: Blob, size: int, sha256: str, folder: Path, spare: Path) -> Path:
         async with self._turns:
             self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / FORMAT_FILE).write_text(f"{FORMAT_VERSION}\n")
+            marker = self._folder / FORMAT_FILE
+            if (
+                not marker.exists() or not marker.stat().st_size
+            ):  # Rewriting it on a full disk would empty it.
+                marker.write_text(f"{FORMAT_VERSION}\n")
             with tempfile.TemporaryFile(dir=self._folder) as tar:
                 if await self._blobs.download(blob, size, tar.write) != sha256:
                     raise ServiceError("their checksum is not the one that the node reported")
-                await asyncio.to_thread(_unpack_whole, tar, folder)
+                return await asyncio.to_thread(_unpack_whole, tar, folder, spare)
 
 
-def _unpack_whole(tar: IO[bytes], folder: Path) -> None:
+def _unpack_whole(tar: IO[bytes], folder: Path, spare: Path) -> Path:
+    """Returns where the files are: in `spare`, if `folder` holds something already."""
     partial = folder.with_name(f".partial-{secrets.token_hex(4)}")
     partial.mkdir()
     try:
         tar.seek(0)
-        archive.unpack(tar, partial)
-        partial.rename(folder)
+        archive.unpack(tar, partial, replace=False)
+        try:
+            return partial.rename(folder)
+        except OSError:
+            if not os.path.lexists(folder):
+                raise
+            return partial.rename(spare)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from urllib.parse import quote
@@ -12,6 +11,8 @@ from urllib.parse import quote
 # Blob names need not be valid file names, so files are named by hash. This list of the names lets the
 # janitor rescue results when the emulator's memory is gone.
 _NAMES = "names.jsonl"
+# A deeper folder is moved up before it is removed, since the system limits the length of a path.
+_LONGEST_INNER_PATH = 400
 
 
 def container_folder(root: Path, container: str) -> Path:
@@ -58,18 +59,24 @@ def _move_within(file: Path, folder: Path, name: str) -> bool:
 
 
 def remove_tree(folder: Path) -> None:
-    """Remove a folder, if it is there, even where its contents are read-only."""
-    shutil.rmtree(folder, ignore_errors=True)
-    if not folder.exists():
+    """Remove a folder, if it is there, however deep, and even where its contents are read-only."""
+    if folder.is_symlink():  # It may lead to something that is not ours.
         return
-    _make_writable(str(folder))
-    for parent, children, _ in os.walk(folder):
-        for child in children:
-            _make_writable(os.path.join(parent, child))
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def _make_writable(folder: str) -> None:
-    if not os.path.islink(folder):  # A link may lead to something that is not ours.
+    with contextlib.suppress(OSError):
+        folder.chmod(0o700)
+    pending, emptied = [str(folder)], []
+    while pending:
+        emptied.append(current := pending.pop())
+        with contextlib.suppress(OSError), os.scandir(current) as entries:
+            for entry in list(entries):
+                with contextlib.suppress(OSError):
+                    if not entry.is_dir(follow_symlinks=False):
+                        os.unlink(entry)
+                        continue
+                    os.chmod(path := entry.path, 0o700)
+                    if len(path) - len(str(folder)) > _LONGEST_INNER_PATH:
+                        os.rename(path, path := os.path.join(folder, os.urandom(8).hex()))
+                    pending.append(path)
+    for path in reversed(emptied):
         with contextlib.suppress(OSError):
-            os.chmod(folder, 0o700)
+            os.rmdir(path)

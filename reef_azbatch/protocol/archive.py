@@ -56,10 +56,11 @@ def pack(members: Iterable[tuple[str, Path]], into: IO[bytes], *, missing_ok: bo
                     archive.addfile(member, content)
 
 
-def unpack(source: IO[bytes], folder: Path) -> None:
+def unpack(source: IO[bytes], folder: Path, *, replace: bool = True) -> None:
     """Extract a tar under `folder`, replacing files of the same name rather than writing through them.
 
-    Modes are kept, except that a folder's owner can always use it.
+    Modes are kept, except that a folder's owner can always use it. Without `replace` such a file is a
+    FileExistsError, as are two names that differ only in case on a disk that ignores it.
     """
     made: set[Path] = set()
     try:
@@ -76,7 +77,8 @@ def unpack(source: IO[bytes], folder: Path) -> None:
                 if target.parent not in made:
                     target.parent.mkdir(parents=True, exist_ok=True)
                     made.add(target.parent)
-                target.unlink(missing_ok=True)
+                if replace:
+                    target.unlink(missing_ok=True)
                 with target.open("xb") as file:
                     shutil.copyfileobj(content, file)
                 os.chmod(target, member.mode & PERMISSION_BITS)

@@ -1,11 +1,15 @@
 """Through the real driver and real uv, on nodes that have none of our packages."""
 
+import base64
+import contextlib
 import hashlib
+import http.server
 import json
 import re
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -89,6 +93,34 @@ def test_a_later_job_tries_afresh_and_no_password_shows(start, nodes, wheelhouse
     nodes.set(PIP_FIND_LINKS=f"{wheelhouse} {tmp_path / 'more'}")
 
     assert printed(start(requirements=requirements).container(), python("import late")) == ""
+
+
+@slow
+def test_a_password_reaches_the_installer_but_does_not_stay_in_storage(start, nodes, monkeypatch):
+    wheel(".", "private")
+    shown = []
+
+    class Index(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            shown.append(self.headers["Authorization"])
+
+    monkeypatch.setenv("PASSWORD", "hunter2")
+    nodes.set(UV_OFFLINE=None)  # PIP_NO_INDEX still keeps uv from any other server.
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Index) as server:
+        threading.Thread(target=server.serve_forever).start()
+        url = f"http://me:${{PASSWORD}}@127.0.0.1:{server.server_port}/private-1-py3-none-any.whl"
+        try:
+            for _ in range(2):
+                with contextlib.closing(start(requirements=[f"private @ {url}"])) as driver:
+                    assert printed(driver.container(), python("import private")) == ""
+        finally:
+            server.shutdown()
+
+    blobs = [path.read_bytes() for path in (nodes.emulator.root / "blobs").rglob("*") if path.is_file()]
+    assert f"Basic {base64.b64encode(b'me:hunter2').decode()}" in shown
+    assert nodes.builds() == 2  # The shim's and the user's, which the second job reused.
+    assert blobs
+    assert not [blob for blob in blobs if b"hunter2" in blob]
 
 
 def test_a_local_project_is_built_on_the_node_and_modules_are_importable(start):

@@ -1,5 +1,6 @@
 """Files in and out. Each test runs against our emulator's storage, and against Azurite where that runs."""
 
+import errno
 import hashlib
 import os
 import random
@@ -11,6 +12,7 @@ from azure.storage.blob import BlobServiceClient
 from driving import PATIENCE, Driver, python
 
 from reef_azbatch.cloud.blobs import Blobs, input_blob, output_blob
+from reef_azbatch.protocol import archive
 
 MIB = 1 << 20
 
@@ -103,15 +105,19 @@ def test_an_output_that_links_outside_its_folder_is_left_behind(driver, containe
     assert "link" in exited.output_errors[0]
 
 
-def test_outputs_that_cannot_be_collected_stay_in_storage(driver, container, storage):
+def test_outputs_that_cannot_be_collected_stay_in_storage(driver, container, storage, monkeypatch):
     command = ["sh", "-c", "echo $REEF_PROCESS_ID >out"]
     first = driver.run(container, command, outputs=["out"], output_folder="same")
 
+    def full_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(archive, "unpack", full_disk)
     second = driver.run(container, command, outputs=["out"], output_folder="same")
 
     blob = output_blob(driver.job_id, second.process.id, "same")
     assert (first.outputs / "out").read_text().strip() == first.process.id
-    assert second.outputs is None
+    assert (second.outputs, second.ok, list(first.outputs.parent.glob(".partial-*"))) == (None, False, [])
     assert str(blob) in second.output_errors[0]
     stored = storage.get_blob_client(blob.container, blob.name)
     assert second.process.id.encode() in stored.download_blob().readall()

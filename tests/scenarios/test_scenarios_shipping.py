@@ -2,6 +2,8 @@
 
 import contextlib
 import secrets
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -88,3 +90,34 @@ def test_a_named_secret_reaches_the_items_of_a_detached_sweep(batch_emulator):
     assert sweep.wait(PATIENCE).state == "succeeded"
     sweep.fetch("out")
     assert Path("out/done/1/stdout").read_text() == "./conf/prod.env\n"
+
+
+SCRIPT = """
+import credentials, physics
+from reef_azbatch import Sweep
+
+def work(name):
+    import tools.used
+    return physics.find(name) + tools.used.TWO
+
+print(Sweep.start(work, ["late", "absent"], max_workers=1, send_keys=True).id)
+"""
+
+
+def test_a_sweep_sends_only_the_code_that_it_needs(batch_emulator):
+    marks = {f"{name}.py": f"# {secrets.token_hex()}" for name in ("notes", "credentials", "tools/unused")}
+    write(marks | {"main.py": SCRIPT, "tools/__init__.py": "", "tools/used.py": "TWO = 2"})
+    find = "def find(name):\n    import late\n    exec(f'import {name}')\n    return late.ONE"
+    write({"physics.py": find, "late.py": "ONE = 1  # The wanted file."})
+
+    id = subprocess.check_output(
+        [sys.executable, "main.py"], env=variables(batch_emulator.settings), text=True
+    )
+    sweep = Sweep(id.strip(), batch_emulator.settings)
+    sweep.wait(PATIENCE)
+
+    assert stored(batch_emulator, [*marks.values(), "The wanted file."]) == {"The wanted file."}
+    found, missing = sweep.results()
+    assert found.value == 3
+    with pytest.raises(ModuleNotFoundError, match=r"No module named 'absent'.*the setting modules"):
+        _ = missing.value

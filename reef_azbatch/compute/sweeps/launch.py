@@ -89,10 +89,14 @@ def pack_inputs(
             yield member, content
         for item in own_files or ():
             yield from member_for(f"{EACH}/{item.number}", Path(item.text))
-        for name, source in module_members(settings.modules, settings.results_dir).items():
+        modules = module_members(settings.modules, settings.results_dir)
+        for name, source in modules.items():
             yield from _member(f"{MODULES}/{name}", source)
+        # A part of a package must not hide the whole, which the user has named.
+        named = {f"{NEIGHBOURS}/{name.partition('/')[0]}" for name in modules}
         for name, path in extras.items():
-            yield from member_for(name, path)
+            if "/".join(name.split("/")[:2]) not in named:
+                yield from member_for(name, path)
 
     _write(into, everything())
 

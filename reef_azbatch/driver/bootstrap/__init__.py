@@ -156,6 +156,7 @@ class Bootstrap:
             shipment.driver_ranges if for_driver and shipment.requirements else [],
             shipment.requirements,
             shipment.modules,
+            shipment.lines,
         )
         has_user = role is not Role.GATEWAY
         links = {parcel: link(parcel) for parcel in (user if has_user else own).parcels}

@@ -4,12 +4,16 @@ import asyncio
 import hashlib
 import json
 import os
+import secrets
 import sys
 from dataclasses import asdict, dataclass, replace
 from importlib import resources
+from pathlib import Path
+from typing import Any
 
 from reef_azbatch.driver.bootstrap.local_files import check_total, module_members
 from reef_azbatch.driver.bootstrap.parcels import Parcels
+from reef_azbatch.node.bootstrap.sealing import Sealed, apply_key
 from reef_azbatch.settings import Settings
 
 VARIABLE = "REEF_SHIPMENT"
@@ -31,6 +35,12 @@ class Shipment:
     user_pins: list[str]
     requirements: str | None = None
     modules: str | None = None
+    lines: Sealed | None = None
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "Shipment":
+        lines: Any = values["lines"] and Sealed(**values["lines"])
+        return cls(**values | {"lines": lines})
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,7 @@ class Handover:
         if not settings.in_job or VARIABLE not in os.environ:
             return None
         values = json.loads(os.environ[VARIABLE])
-        return cls(**values | {"shipment": values["shipment"] and Shipment(**values["shipment"])})
+        return cls(**values | {"shipment": values["shipment"] and Shipment.of(values["shipment"])})
 
     def covers_requirements(self, settings: Settings) -> bool:
         return not settings.requirements or fingerprint(settings.requirements) == self.requirements
@@ -86,10 +96,24 @@ async def ship(settings: Settings, parcels: Parcels, handover: Handover | None) 
 
     shipment = inherited or await _ship_ours(parcels)
     if requirement_files:
-        shipment = replace(shipment, requirements=await parcels.store_tar(requirement_files))
+        shipment = await _with_requirements(shipment, requirement_files, parcels)
     if module_files:
         shipment = replace(shipment, modules=await parcels.store_tar(module_files))
     return shipment
+
+
+async def _with_requirements(
+    shipment: Shipment, files: dict[str, Path | bytes], parcels: Parcels
+) -> Shipment:
+    """Any part of a URL may be a password, and a parcel outlasts its job. So lines with one are sealed."""
+    texts = {name: content.decode() for name, content in files.items() if isinstance(content, bytes)}
+    lines = None
+    if any("://" in text for text in texts.values()):
+        plain, key = json.dumps(texts).encode(), secrets.token_hex(32)
+        parcel = await parcels.store_bytes(apply_key(key, plain))
+        lines = Sealed(hashlib.sha256(plain).hexdigest(), parcel, key)
+        files = {name: source for name, source in files.items() if name not in texts}
+    return replace(shipment, requirements=await parcels.store_tar(files), lines=lines)
 
 
 async def _ship_ours(parcels: Parcels) -> Shipment:

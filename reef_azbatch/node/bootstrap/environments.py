@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import shutil
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from reef_azbatch.node.bootstrap.cache import Cache
 from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE, Plan, Recipe
+from reef_azbatch.node.bootstrap.sealing import Sealed, apply_key
 
 ENVIRONMENT, PARCEL = "env", "parcel"
 _OURS_FAILED = (
@@ -54,7 +56,10 @@ class Environments:
             install(recipe.pins, sources, _OURS_FAILED)
         if recipe.requirements:
             theirs = sources / "requirements"
+            theirs.mkdir()
             self._unpack(recipe.requirements, theirs)
+            if recipe.lines:
+                self._unseal(recipe.lines, theirs)
             with (theirs / CONSTRAINTS_FILE).open("a", encoding="utf-8") as constraints:
                 constraints.writelines(f"{limit}\n" for limit in recipe.limits)
             lines = (theirs / REQUIREMENTS_FILE).read_text(encoding="utf-8").splitlines()
@@ -68,6 +73,13 @@ class Environments:
             self._unpack(recipe.modules, folder / "modules")
             (next(folder.glob("lib/*/site-packages")) / "_reef_modules.pth").write_text(_MODULES_FIRST)
         shutil.rmtree(sources, ignore_errors=True)
+
+    def _unseal(self, sealed: Sealed, into: Path) -> None:
+        from reef_azbatch.node.bootstrap.download import download
+
+        download(self._plan.links[sealed.parcel], sealed.parcel, file := into.with_name("sealed"))
+        for name, text in json.loads(apply_key(sealed.key, file.read_bytes())).items():
+            (into / name).write_text(text, encoding="utf-8")
 
     def _unpack(self, parcel: str, into: Path) -> None:
         from reef_azbatch.node.bootstrap.download import download

@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from reef_azbatch.node.bootstrap.sealing import Sealed
+
 # Under the task's working folder.
 START_SCRIPT, BUILDER = "reef-bootstrap.sh", "reef-bootstrap.pyz"
 # In a parcel of requirements.
@@ -36,10 +38,17 @@ class Recipe:
     limits: list[str] = field(default_factory=list)  # What the user's requirements must stay within.
     requirements: str | None = None  # A parcel.
     modules: str | None = None  # A parcel.
+    lines: Sealed | None = None  # The two files of requirements, if they may hold a password.
 
     @property
     def parcels(self) -> list[str]:
-        return [parcel for parcel in (self.package, self.requirements, self.modules) if parcel]
+        sealed = self.lines.parcel if self.lines else None
+        return [parcel for parcel in (self.package, self.requirements, self.modules, sealed) if parcel]
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "Recipe":
+        lines: Any = values["lines"] and Sealed(**values["lines"])
+        return cls(**values | {"lines": lines})
 
 
 @dataclass(frozen=True)
@@ -56,5 +65,5 @@ class Plan:
     @classmethod
     def loads(cls, text: str) -> "Plan":
         values: dict[str, Any] = json.loads(text)
-        values |= {name: Recipe(**values[name]) for name in ("own", "user") if values[name]}
+        values |= {name: Recipe.of(values[name]) for name in ("own", "user") if values[name]}
         return cls(**values)

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from reef_azbatch.protocol.archive import UnsafeArchive, contained
+from reef_azbatch.protocol.archive import MAX_DEPTH, UnsafeArchive, contained
 from reef_azbatch.protocol.contract import MATCHED_NOTHING
 
 
@@ -104,10 +104,16 @@ class Selection:
 
     def _children(self, folder: Path) -> list[Path]:
         try:
-            return list(folder.iterdir())
+            children = list(folder.iterdir())
         except OSError as error:
             self._skip(folder, f"it cannot be read ({error.strerror})")
             return []
+        if children and len(folder.parts) - len(self._root.parts) >= MAX_DEPTH:
+            top = self._name(folder).partition("/")[0]
+            problem = f"What {top!r} holds past the limit of {MAX_DEPTH} levels of folders was skipped."
+            self._problems[f"{problem} Put it in an archive."] = None
+            return []
+        return children
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self._root).as_posix()

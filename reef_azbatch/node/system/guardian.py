@@ -14,6 +14,7 @@ import time
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 SCRATCH_VARIABLE = "REEF_GUARDIAN_SCRATCH_"
 _PATIENCE_SECONDS = 10
+_LONGEST_PATH = 700  # With one more name, it is still within the 1,024 bytes of macOS.
 
 
 def remove_tree(root: str) -> None:
@@ -30,9 +31,12 @@ def remove_tree(root: str) -> None:
             try:
                 os.rmdir(path)
             except OSError:
-                folders.append(path)
                 if mode & stat.S_IRWXU != stat.S_IRWXU:
                     os.chmod(path, stat.S_IRWXU)
+                if len(os.fsencode(path)) > max(_LONGEST_PATH, len(os.fsencode(root)) + 100):
+                    # No path could name what lies much deeper, so it is moved up.
+                    os.rename(path, path := os.path.join(root, os.urandom(8).hex()))
+                folders.append(path)
                 pending.extend(os.path.join(path, name) for name in os.listdir(path))
     for folder in reversed(folders):
         with contextlib.suppress(OSError):
