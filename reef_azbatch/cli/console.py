@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -118,13 +117,14 @@ class Console(logging.Handler):
         with self._writing():
             self._streams[output.stream].add(_prefix(rank), output.data)
 
-    def copy(self, folder: Path) -> None:
-        """Show the files `stdout` and `stderr` of a folder, unaltered and with nothing between them."""
+    @contextlib.contextmanager
+    def unaltered(self) -> Iterator[Callable[[str, bytes], None]]:
+        """Gives a function that writes to "stdout" or "stderr". Nothing else is shown during the block.
+
+        An OSError ends the block, and becomes `write_error`.
+        """
         with self._writing():
-            for name, stream in self._streams.items():
-                with (folder / name).open("rb") as file:
-                    while block := file.read(MIB):
-                        stream.write(b"", block)
+            yield lambda stream, data: self._streams[stream].write(b"", data)
 
     def finish(self, rank: int) -> None:
         """Show what is left of a process's last lines."""

@@ -48,11 +48,13 @@ def map_command(
 ) -> None:
     """Run COMMAND once for each item, on up to N containers.
 
-    The item replaces each {} in COMMAND, or else is added as its last argument. No shell reads either;
+    The item replaces each {} in COMMAND, or else is added as its last argument. It never becomes code;
     put -- before COMMAND. An item may run more than once. The exit code is 1 if any item failed.
     """
     from reef_azbatch.cli import map_run
+    from reef_azbatch.compute.sweeps.folder import ResultsFolder
     from reef_azbatch.compute.sweeps.plan import make_plan
+    from reef_azbatch.compute.sweeps.template import refuse_item_as_code
 
     if (items is None) == (each is None):
         raise BadInput("Say what to run the command for, with either --items FILE or --each GLOB.")
@@ -83,7 +85,10 @@ def map_command(
         timeout=timeout,
     )
     folder, skip = map_run.choose_folder(settings, results)
-    with map_run.listed(items, each, skip) as item_list:
+    earlier = ResultsFolder(folder).to_resume() if resume else None
+    if not earlier:  # The command of a stored sweep cannot change, so it has to pass as it is.
+        refuse_item_as_code(command)
+    with map_run.listed(items, each, skip, earlier) as item_list:
         if detach:
             from reef_azbatch.compute.sweeps import rounds
             from reef_azbatch.jobs.account import lasting

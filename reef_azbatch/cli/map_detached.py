@@ -1,5 +1,9 @@
 """`map --detach`, `resume` and `sweeps`, and what `status` and `fetch` do with a sweep's id."""
 
+import contextlib
+import re
+import shlex
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -14,6 +18,8 @@ from reef_azbatch.units import counted, parse_count
 if TYPE_CHECKING:
     from reef_azbatch.compute.sweeps.sweep import Progress, Sweep
 
+_COMMAND = re.compile(r"reef-azbatch (status|fetch|resume|logs|cancel|sweeps)\b")
+
 
 def sweep_named(id: str, settings: Settings) -> "Sweep | None":
     """None for a job's id."""
@@ -23,9 +29,36 @@ def sweep_named(id: str, settings: Settings) -> "Sweep | None":
     return Sweep(id, settings) if id.startswith(ID_PREFIX) else None
 
 
+def _settings_file() -> str | None:
+    path: str | None = click.get_current_context().params.get("path")
+    return path
+
+
+def _runnable(message: str) -> str:
+    """The commands in a message need the account that this one was given."""
+    if (path := _settings_file()) is None:
+        return message
+    return _COMMAND.sub(lambda match: f"{match[0]} --settings {shlex.quote(path)}", message)
+
+
+def _suggest(message: str) -> None:
+    say(_runnable(message))
+
+
+@contextlib.contextmanager
+def _with_own_settings() -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(_runnable(str(error))) from None
+
+
 def announce(id: str) -> None:
     click.echo(id)
-    say(f"The sweep needs this machine no more. See `reef-azbatch status {id}`, and `fetch` for results.")
+    _suggest(
+        f"The sweep needs this machine no more. See `reef-azbatch status {id}`, and "
+        f"`reef-azbatch fetch {id}` for results."
+    )
 
 
 def print_progress(progress: "Progress", as_json: bool) -> None:
@@ -39,16 +72,22 @@ def print_progress(progress: "Progress", as_json: bool) -> None:
     _advise(progress)
 
 
+@_with_own_settings()
 def fetch_sweep(sweep: "Sweep", to: str | None, *, overwrite: bool, delete: bool, as_json: bool) -> None:
     if overwrite:
         raise BadInput("A sweep's results are never overwritten. Remove an item's folder to fetch it again.")
     progress = sweep.progress()
-    if delete and (progress.state == "running" or progress.missing):
+    if delete and progress.state == "running":
+        raise BadInput(
+            f"Sweep {sweep.id} is still running, and needs what is in storage. Fetch without --delete, or "
+            f"stop it with `reef-azbatch cancel {sweep.id}`."
+        )
+    if delete and progress.missing:
         raise BadInput(
             f"Sweep {sweep.id} has not finished, and needs what is in storage. Fetch without --delete, or "
             f"give it up with `reef-azbatch sweeps --delete {sweep.id}`."
         )
-    fetched = sweep.fetch(to)
+    fetched = sweep.fetch(to, verify=delete)
     if delete:
         sweep.delete()
     if as_json:
@@ -63,10 +102,15 @@ def fetch_sweep(sweep: "Sweep", to: str | None, *, overwrite: bool, delete: bool
 
 
 def _advise(progress: "Progress") -> None:
+    from reef_azbatch.jobs.account import load_for_looking
+
     if progress.state in ("stopped", "failed"):
         left = counted(progress.total - progress.done, "item")
-        say(f"To run the {left} without a good result: reef-azbatch resume {progress.id}")
-        say(f"For the driver's log: reef-azbatch logs {progress.id}")
+        # The option only allows it: a pool that has a managed identity is sent no keys.
+        keys = " --send-keys" if load_for_looking(_settings_file()).access_key else ""
+        _suggest(f"To run the {left} without a good result: reef-azbatch resume{keys} {progress.id}")
+        if progress.job_id:
+            _suggest(f"For the driver's log: reef-azbatch logs {progress.id}")
 
 
 @click.command()
@@ -74,6 +118,7 @@ def _advise(progress: "Progress") -> None:
 @click.option("--send-keys", is_flag=True, help="As for submit.")
 @with_account
 @click.argument("sweep_id", metavar="ID")
+@_with_own_settings()
 def resume(settings: Settings, count: str | None, send_keys: bool, sweep_id: str) -> None:
     """Run a detached sweep's missing and failed items, in a new job."""
     from reef_azbatch.compute.sweeps.sweep import Sweep
@@ -89,6 +134,7 @@ def resume(settings: Settings, count: str | None, send_keys: bool, sweep_id: str
 @click.option("--delete", "doomed", metavar="ID", help="Remove this sweep and its results from storage.")
 @json_option
 @with_account
+@_with_own_settings()
 def sweeps(settings: Settings, doomed: str | None, as_json: bool) -> None:
     """List the account's detached sweeps."""
     from reef_azbatch.compute.sweeps.sweep import Sweep

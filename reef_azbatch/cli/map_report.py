@@ -1,15 +1,25 @@
 """What a map shows while it runs."""
 
+import os
 import reprlib
+import select
+import stat
+import sys
 import threading
 from array import array
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from reef_azbatch.cli.console import Console
+from reef_azbatch.compute.sweeps.folder import CannotSave
 from reef_azbatch.compute.sweeps.ledger import Entry, Ledger, Shelf
+from reef_azbatch.compute.sweeps.own_files import STDOUT
+from reef_azbatch.compute.sweeps.printed import Printed
 from reef_azbatch.compute.sweeps.recorder import Outcome
 from reef_azbatch.errors import ReefError
+from reef_azbatch.units import MIB, counted
 
 # Past this many, failures are only counted.
 FAILURES_SHOWN = 20
@@ -18,23 +28,86 @@ _brief = reprlib.Repr()
 _brief.maxstring = 80
 
 
-class Report:
-    """Prints items from their folders, on a thread of its own: a slow reader costs no node time or memory."""
+class _Pipe:
+    """Remembers the items that may still be in the pipe that stdout is, in case its reader leaves."""
 
-    def __init__(self, console: Console, ledger: Ledger, folder: Path, *, keep_order: bool) -> None:
+    def __init__(self) -> None:
+        self._is_pipe = os.name == "posix" and stat.S_ISFIFO(os.fstat(STDOUT).st_mode)
+        self._recent: deque[tuple[int, int]] = deque()  # Each item, and how much was written by its end.
+        self.written = 0
+
+    def add(self, number: int) -> None:
+        if self._is_pipe:
+            self._recent.append((number, self.written))
+            read = self.written - self._unread()
+            while self._recent and self._recent[0][1] <= read:
+                self._recent.popleft()
+
+    def lost(self) -> list[int]:
+        if not self._is_pipe:
+            return []
+        poll = select.poll()
+        poll.register(STDOUT, 0)  # Errors are told in any case.
+        read = self.written - (self._unread() if poll.poll(0) else 0)
+        return [number for number, end in list(self._recent) if end > read]
+
+    @staticmethod
+    def _unread() -> int:
+        import fcntl
+        import termios
+
+        return int.from_bytes(fcntl.ioctl(STDOUT, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+class Report:
+    """Prints items from their folders, on a thread of its own: a slow reader costs no node time or memory.
+
+    Stdout gets only good results, each once over all runs. What a failed item printed goes to stderr,
+    since the item may run again.
+    """
+
+    def __init__(
+        self, console: Console, ledger: Ledger, printed: Printed, folder: Path, *, keep_order: bool
+    ) -> None:
         self.ledger = ledger
         self._console = console
+        self._printed = printed
         self._folder = folder
         self._keep_order = keep_order
-        # The numbers to print. In input order they are known from the start.
-        missing = filter(ledger.is_missing, range(1, ledger.count + 1))
-        self._queue = array("I", missing if keep_order else ())
+        # The numbers to print. First comes the end of a line that a kill has cut.
+        self._queue = array("I", printed.begun[:1] if printed.begun else ())
+        passed = self._queue.tolist()
+        self._queue.extend(
+            number
+            for number in range(1, ledger.count + 1)
+            if number not in printed and number not in passed
+            if keep_order or not ledger.is_missing(number)
+        )
+        self._pipe = _Pipe()
         self._said: set[str] = set()
+        self._error: ReefError | None = None
         self._change = threading.Condition()
-        self._closed = False
+        self._closed = self._halted = False
         self._printer = threading.Thread(target=self._print, daemon=True)
 
+    @property
+    def unprinted(self) -> int:
+        """How many good results have not been printed."""
+        return self.ledger.done - self._printed.count
+
     def __enter__(self) -> "Report":
+        if self._printed.elsewhere:
+            self.say(
+                f"The output of {counted(self._printed.elsewhere, 'item')} was printed by an earlier run, "
+                f"and is not repeated. It is in {self._all_output()}"
+            )
+        if self._keep_order and self._queue:
+            later = range(min(self._queue), self.ledger.count + 1)
+            if any(number in self._printed for number in later):
+                self.say(
+                    f"Item {later.start} will be out of order, since an earlier run printed the items after "
+                    f"it. In the order of the input, the output is in {self._all_output()}"
+                )
         self._printer.start()
         return self
 
@@ -42,12 +115,21 @@ class Report:
         with self._change:
             self._closed = True
             self._change.notify()
-        if kind:
-            self._printer.join(2.0)
-            return
-        while self._printer.is_alive():  # In slices, because on Windows Ctrl-C does not interrupt a wait.
-            self._printer.join(_SLICE_SECONDS)
-        self.tick(0)
+        try:
+            if kind:
+                self._printer.join(2.0)
+            # In slices, because on Windows Ctrl-C does not interrupt a wait.
+            while not kind and self._printer.is_alive():
+                self._printer.join(_SLICE_SECONDS)
+        finally:
+            self._halted = True
+            self._printer.join(_SLICE_SECONDS)  # So that it stops between two items, if it can.
+            for number in (lost := self._pipe.lost()):
+                self._printed.take_back(number)
+        if not kind:
+            self.tick(0)
+            if lost:
+                raise BrokenPipeError
 
     def say(self, message: str) -> None:
         self._console.say(message)
@@ -56,7 +138,9 @@ class Report:
         if isinstance(error := self._console.write_error, BrokenPipeError):
             raise error
         if error:
-            raise ReefError(f"Could not print the output: {error.strerror}.")
+            raise CannotSave(f"Could not print the output: {error.strerror}.")
+        if self._error:
+            raise self._error
         ledger = self.ledger
         self._console.progress(ledger.done + ledger.failed, f"{running} running, {ledger.failed} failed")
 
@@ -81,11 +165,36 @@ class Report:
                 f"Item {entry.number}, {_brief.repr(outcome.item)}, failed. {outcome.message} See {place}"
             )
 
+    def _all_output(self) -> Path:
+        return self._folder / Shelf.DONE.value / "*" / "stdout"
+
     def _print(self) -> None:
-        for entry in self._finished():
-            self._console.copy(self._folder / entry.place(self.ledger.count))
-            if self._console.write_error:
-                return
+        try:
+            for entry in self._finished():
+                if self._halted or self._console.write_error:
+                    return
+                self._print_one(entry)
+        except ReefError as error:
+            self._error = error
+
+    def _print_one(self, entry: Entry) -> None:
+        folder = self._folder / entry.place(self.ledger.count)
+        with (
+            _open(folder / "stdout") as out,
+            _open(folder / "stderr") as err,
+            self._console.unaltered() as write,
+        ):
+            if entry.shelf is Shelf.DONE:
+                with self._printed.printing(entry.number) as skip:
+                    out.seek(skip)
+                    while block := out.read(MIB):
+                        # Counted only once written: part of a write that failed makes more seem unread.
+                        write("stdout", block)
+                        self._pipe.written += len(block)
+                self._pipe.add(entry.number)
+            for file in (out, err):
+                while block := file.read(MIB):
+                    write("stderr", block)
 
     def _finished(self) -> Iterator[Entry]:
         position = 0
@@ -100,3 +209,13 @@ class Report:
 
     def _at(self, position: int) -> Entry | None:
         return self.ledger.verdict(self._queue[position]) if position < len(self._queue) else None
+
+
+def _open(path: Path) -> IO[bytes]:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise ReefError(
+            f"Could not print {path}: {error.strerror}. Restore it, or remove {path.parent} to run that item "
+            "again."
+        ) from None

@@ -5,7 +5,7 @@ import secrets
 import shlex
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import click
@@ -13,18 +13,21 @@ import click
 from reef_azbatch.cli.console import Console
 from reef_azbatch.cli.map_report import Report
 from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE, say
-from reef_azbatch.compute.sweeps.description import describe
-from reef_azbatch.compute.sweeps.folder import ITEMS, ResultsFolder
-from reef_azbatch.compute.sweeps.items import ItemList, matching_files, read_lines
+from reef_azbatch.compute.sweeps.description import Description, describe
+from reef_azbatch.compute.sweeps.folder import ITEMS, CannotSave, ResultsFolder, saving
+from reef_azbatch.compute.sweeps.items import LIMITS, ItemList, matching_files, read_lines, unreadable
 from reef_azbatch.compute.sweeps.mapper import Mapper, container_count
 from reef_azbatch.compute.sweeps.plan import Plan
+from reef_azbatch.compute.sweeps.printed import Printed
+from reef_azbatch.compute.sweeps.program import describe_program
 from reef_azbatch.compute.sweeps.recorder import Recorder
 from reef_azbatch.driver.file_scan import Scanned, scan
 from reef_azbatch.driver.manager import ResourceManager
-from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_path
 from reef_azbatch.units import counted, format_seconds
+
+Stored = tuple[Description, ItemList]
 
 
 def choose_folder(settings: Settings, results: str | None) -> tuple[Path, Path]:
@@ -36,19 +39,25 @@ def choose_folder(settings: Settings, results: str | None) -> tuple[Path, Path]:
 
 
 @contextlib.contextmanager
-def listed(items: str | None, each: str | None, skip: Path) -> Iterator[ItemList]:
+def listed(items: str | None, each: str | None, skip: Path, earlier: Stored | None) -> Iterator[ItemList]:
     """The whole list is read first, so that a bad line is told before anything runs."""
+    limits = LIMITS.admitting(earlier[1]) if earlier else LIMITS
     with tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
-        path = Path(scratch, ITEMS)
-        if items is None:
-            yield ItemList.write(path, matching_files(each or "", skip))
-            return
-        name = "standard input" if items == "-" else items
-        try:
-            with click.open_file(items, "rb") as source:
-                found = ItemList.write(path, read_lines(source, name, say))
-        except OSError as error:
-            raise BadInput(f"Cannot read the items in {name}: {error.strerror}. Check the path.") from None
+        texts: Iterable[str]
+        with contextlib.ExitStack() as stack:
+            if items is None:
+                texts = matching_files(each or "", skip, say, earlier[0].each if earlier else ())
+            else:
+                name = "standard input" if items == "-" else items
+                try:
+                    source = stack.enter_context(click.open_file(items, "rb"))
+                except OSError as error:
+                    raise unreadable(name, error) from None
+                if source.isatty():
+                    say("Reading the items from the terminal, one a line. Ctrl-D ends the list.")
+                texts = read_lines(source, name, say, limits)
+            with saving(Path(scratch).parent):
+                found = ItemList.write(Path(scratch, ITEMS), texts, limits)
         yield found
 
 
@@ -65,24 +74,26 @@ def run(
 ) -> int:
     """Returns the code to exit with."""
     scanned = Scanned(scan(files, skip=skip))
-    description = describe(plan, items, scanned.pieces)
+    description = describe(plan, items, scanned.pieces, program=describe_program(settings, skip))
     with ResultsFolder(path) as folder:
         # Outputs arrive out of sight, and stay there until their item is whole.
         manager = ResourceManager(settings.replace(results_dir=folder.work), files=scanned, env=plan.env)
         ledger = folder.begin(description, items, resume=resume)
+        printed = Printed(folder, ledger, keep_order=keep_order)
         began = time.monotonic()
         with Console(ledger.count, done=ledger.done, rate=True) as console:
             if resume:
                 console.say(f"Resuming: {ledger.missing:,} of {counted(ledger.count, 'item')} left to run.")
+            report = Report(console, ledger, printed, path, keep_order=keep_order)
             try:
-                with Report(console, ledger, path, keep_order=keep_order) as report:
+                with report:
                     if ledger.missing:
                         with Recorder(ledger, folder.work, folder.keep, report.kept) as recorder, manager:
                             mapper = Mapper(manager, plan, items, recorder, report)
                             mapper.run(container_count(manager, plan))
             except BrokenPipeError:
                 return EXIT_BROKEN_PIPE
-            except (SystemExit, KeyboardInterrupt):
+            except (SystemExit, KeyboardInterrupt, CannotSave):
                 _sum_up(console, report, path, began)
                 raise
             except BaseException:
@@ -94,12 +105,13 @@ def run(
 
 
 def _sum_up(console: Console, report: Report, path: Path, began: float) -> None:
-    ledger = report.ledger
-    console.say(
-        f"{ledger.summary()} It took {format_seconds(time.monotonic() - began)}. Results are in {path}"
-    )
-    if ledger.done < ledger.count:
+    ledger, unprinted = report.ledger, report.unprinted
+    summary = ledger.summary(f"ended well, but {unprinted:,} went unprinted" if unprinted else "succeeded")
+    console.say(f"{summary} It took {format_seconds(time.monotonic() - began)}. Results are in {path}")
+    if ledger.missing or ledger.failed or unprinted:
+        aim = (
+            "run the rest" if ledger.missing else "print those" if unprinted else "run the failed ones again"
+        )
         console.say(
-            f"To run {'the rest' if ledger.missing else 'the failed ones again'}, repeat the command with "
-            f"--resume --results {shlex.quote(str(path))}"
+            f"To {aim}, repeat the command with --resume --results {shlex.quote(str(path))} after `map`."
         )

@@ -63,7 +63,7 @@ def test_a_detached_map_is_fetched_into_the_layout_of_a_local_one(detach, accoun
 
     fetched = cli("fetch", "--to", "out", sweep.id, env=account)
 
-    assert (fetched.returncode, f"resume {sweep.id}" in fetched.stderr) == (0, True)
+    assert (fetched.returncode, f"resume --send-keys {sweep.id}" in fetched.stderr) == (0, True)
     assert (Path("out/done/1/stdout").read_text(), shelf("failed")["2.1"]["exit_code"]) == ("a\n", 3)
     assert sweep.fetch("out").new == 0
 

@@ -1,4 +1,6 @@
 import io
+import json
+import shlex
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -9,7 +11,7 @@ from reef_azbatch import BadInput, ReefError, Settings
 from reef_azbatch.compute.sweeps import formats
 from reef_azbatch.compute.sweeps.description import describe
 from reef_azbatch.compute.sweeps.folder import ResultsFolder
-from reef_azbatch.compute.sweeps.items import ItemList, matching_files, read_lines
+from reef_azbatch.compute.sweeps.items import ItemList, Limits, matching_files, read_lines
 from reef_azbatch.compute.sweeps.launch import (
     Launch,
     pack_requirements,
@@ -19,7 +21,8 @@ from reef_azbatch.compute.sweeps.launch import (
 )
 from reef_azbatch.compute.sweeps.ledger import Entry, Ledger, Shelf
 from reef_azbatch.compute.sweeps.plan import Plan
-from reef_azbatch.compute.sweeps.template import fill, refuse_shell_text
+from reef_azbatch.compute.sweeps.program import describe_program
+from reef_azbatch.compute.sweeps.template import INTERPRETERS, fill, refuse_item_as_code
 from reef_azbatch.driver.bootstrap.requirements import gather
 from reef_azbatch.driver.file_scan import scan
 from reef_azbatch.protocol import archive
@@ -61,42 +64,138 @@ def test_an_item_is_put_in_once_and_never_split():
     assert fill(["p", "-v"], "a b") == ["p", "-v", "a b"]
 
 
+CODE = """
+    sh -c 'echo {}'
+    /bin/bash -euo pipefail -c "echo '{}'"
+    env A=1 bash -lc {}
+    sh -c -- 'echo {}'
+    sh -c
+    ./wrapper sh -c {}
+    fish --command={}
+    python -c
+    /usr/bin/python3.12 -Ic 'print({})'
+    python3.13t -W ignore -X dev -cprint({})
+    uv run --with numpy --python python3.12 python -c {}
+    timeout -s KILL 5 sudo -u me nice -n 3 pypy3 -c {}
+    conda run -n base python -u -c 'd = {}' arg
+    ./wrapper python -c 'print({})'
+    perl -MPOSIX -lne 'print {}' file
+    perl -e 1 -e {}
+    ruby -r json -e 'p {}'
+    node -pe {}
+    node --print {}
+    node --eval={}
+    Rscript --vanilla -e 'library(x)' -e 'f({})'
+    R --slave -e 'f({})'
+    julia -t 4 -e 'f({})'
+    php -r 'echo {};'
+    matlab -nodisplay -batch 'f({})'
+    pwsh -NoProfile -Command Get-Item
+    awk -F , -v a=1 '$1 == {}' file
+    env LC_ALL=C gawk
+    sed -i.bak s/a/{}/ file
+    sed file -ne /{}/p
+    jq -r --arg a b .{} file
+    psql db -c 'select {}'
+    env -S 'tool {}'
+"""
+DATA = """
+    sh -c 'echo "$1"' sh {}
+    sh -c 'echo $REEF_ITEM'
+    bash run.sh -c {}
+    sh {}
+    grep -c {}
+    grep -e {} -c python
+    grep awk {}
+    timeout 5 grep python -c {}.txt
+    gcc -c {}
+    python script.py -c {}
+    python -u {} -c 1
+    python -m tool -c {}
+    python -c 'print("{0}".format({ }))' -c {}
+    uv run python -Wignore::ResourceWarning script.py
+    env python script.py --tool sed {}
+    perl -i.save -pe s/a/b/
+    perl -Mstrict script.pl -e {}
+    node -p process.argv {}
+    node -p -e process.argv {}
+    node app.js -e {}
+    Rscript model.R -e {}
+    awk -v item={} '{print item}' file
+    awk -f program.awk
+    awk '{print}'
+    sed -n -e 1p
+    sed s/a/b/ {}
+    jq --arg item {} '.[$item]' file
+    jq . {}
+    psql -d {} -c 'select 1'
+"""
+
+
+@pytest.mark.parametrize("line", [line.strip() for line in CODE.strip().splitlines()])
+def test_an_item_may_not_become_code(line):
+    with pytest.raises(BadInput, match=r"as an argument.*REEF_ITEM"):
+        refuse_item_as_code(shlex.split(line))
+
+
+@pytest.mark.parametrize("line", [line.strip() for line in DATA.strip().splitlines()])
+def test_any_program_may_take_an_item_as_an_argument(line):
+    assert refuse_item_as_code(shlex.split(line)) is None
+
+
+@pytest.mark.parametrize("interpreter", INTERPRETERS, ids=lambda interpreter: interpreter.names)
+def test_the_remedy_in_a_refusal_is_accepted(interpreter):
+    words = shlex.split(interpreter.example.partition("; to ")[0])
+
+    assert refuse_item_as_code([interpreter.names.partition("|")[0], *words]) is None
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
 @pytest.mark.parametrize(
-    "command",
+    ("pattern", "earlier", "found"),
     [
-        ["sh", "-c", "echo {}"],
-        ["/bin/bash", "-euo", "pipefail", "-c", "echo '{}'"],
-        ["env", "A=1", "bash", "-lc", "{}"],
-        ["sh", "-c", "--", "echo {}"],
-        ["sh", "-c"],
+        ("**/*", [], ["a/a.txt", "b.txt"]),
+        ("**/*", ["venv/d.txt"], ["a/a.txt", "b.txt", "venv/d.txt"]),
+        (".*", [], [".hidden"]),
+        (".env", [], [".env"]),
+        ("venv/*.txt", [], ["venv/d.txt"]),
+        ("older/done/*", [], ["older/done/e.txt"]),
     ],
 )
-def test_an_item_may_not_become_shell_text(command):
-    with pytest.raises(BadInput, match=r"\$1.*REEF_ITEM"):
-        refuse_shell_text(command)
+def test_results_and_secrets_are_items_only_by_name(pattern, earlier, found):
+    names = "b.txt a/a.txt out/done/c.txt venv/pyvenv.cfg venv/d.txt older/.sweep/lock older/done/e.txt"
+    write(dict.fromkeys([*names.split(), ".env", ".hidden", "reef-azbatch.toml"], ""))
+
+    assert matching_files(pattern, Path("out").resolve(), print, earlier) == found
 
 
-@pytest.mark.parametrize(
-    "command",
-    [["sh", "-c", 'echo "$1"', "sh", "{}"], ["sh", "-c", "echo $REEF_ITEM"], ["bash", "run.sh", "-c", "{}"]],
-)
-def test_a_shell_may_take_an_item_as_an_argument(command):
-    refuse_shell_text(command)
+def test_a_list_may_reach_its_limits_and_a_stored_one_pass_them():
+    limits = Limits(items=2, bytes=100, line=3)
+    longer = ItemList.write(Path("stored"), "abc")
+
+    assert (
+        ItemList.write(Path("list"), read_lines(io.BytesIO(b"abc\r\nd"), "", print, limits), limits).count
+        == 2
+    )
+    assert ItemList.write(Path("list"), "abc", limits.admitting(longer)).count == 3
+    with pytest.raises(BadInput, match="limit of 2 items"):
+        ItemList.write(Path("list"), "abc", limits)
+    with pytest.raises(BadInput, match=r"Line 2 .* limit of 3 characters"):
+        list(read_lines(io.BytesIO(b"abc\nabcd"), "the list", print, limits))
 
 
-def test_results_are_not_items():
-    for name in ("b.txt", "a/a.txt", "out/done/c.txt"):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).touch()
-
-    assert matching_files("**/*.txt", Path("out").resolve()) == ["a/a.txt", "b.txt"]
-
-
-def begin(*, resume, command=("p",), items=("a", "b"), files=("data",), outputs=(), each=False):
+def begin(*, resume, command=("p",), items=("a", "b"), files=("data",), outputs=(), each=False, **settings):
     plan = Plan(command=list(command), outputs=list(outputs), each=each, size={})
     listed = ItemList.write(Path("list"), items)
+    program = describe_program(Settings.local(**settings), Path("out"))
+    description = describe(plan, listed, scan(files, skip=Path("out")), program=program)
     with ResultsFolder(Path("out")) as folder:
-        return folder.begin(describe(plan, listed, scan(files, skip=Path("out"))), listed, resume=resume)
+        return folder.begin(description, listed, resume=resume)
 
 
 @pytest.fixture
@@ -134,6 +233,68 @@ def test_a_file_counts_as_changed_by_its_content_alone():
     Path("data").write_text("two")
     with pytest.raises(BadInput, match="'data' has changed"):
         begin(resume=True)
+
+
+PROJECT = {
+    "app/pyproject.toml": "[project]",
+    "app/src/model.py": "one",
+    "tool-1-py3-none-any.whl": "one",
+    "needs.txt": "--extra-index-url https://me:one@index.invalid/\n-r more.txt",
+    "more.txt": "numpy==2",
+}
+NEEDS = ["./app", "tool-1-py3-none-any.whl", "needs.txt", "scipy==1"]
+
+
+@pytest.fixture
+def with_requirements():
+    write(PROJECT)
+    begin(resume=False, files=[], requirements=NEEDS)
+    Path("out/done/1").mkdir(parents=True)
+
+
+@pytest.mark.usefixtures("with_requirements")
+@pytest.mark.parametrize(
+    ("files", "needs", "words"),
+    [
+        ({"app/src/model.py": "two"}, NEEDS, "'src/model.py' has changed"),
+        ({"tool-1-py3-none-any.whl": "two"}, NEEDS, "'tool-1-py3-none-any.whl' has changed"),
+        ({"more.txt": "numpy==3"}, NEEDS, "'needs.txt' has changed"),
+        ({}, [*NEEDS[:3], "scipy==2"], "'scipy' has changed"),
+        ({}, [*NEEDS, "pandas"], "'pandas' is new"),
+    ],
+)
+def test_a_changed_requirement_is_named_unless_no_item_has_succeeded(files, needs, words):
+    write(files)
+    with pytest.raises(BadInput, match=f"In requirements, {words}"):
+        begin(resume=True, files=[], requirements=needs)
+
+    Path("out/done/1").rmdir()
+    begin(resume=True, files=[], requirements=needs)
+    Path("out/done/1").mkdir()
+    assert begin(resume=True, files=[], requirements=needs).done == 1
+
+
+@pytest.mark.usefixtures("with_requirements")
+def test_a_moved_project_a_new_token_a_comment_and_other_results_are_no_change():
+    Path("app").rename("moved")
+    write({"needs.txt": PROJECT["needs.txt"].replace(":one@", ":two@") + "  # Pins."})
+    write({"moved/older/.sweep/lock": "", "moved/older/done/1/stdout": ""})
+
+    assert begin(resume=True, files=[], requirements=[*NEEDS[:0:-1], "./moved"]).done == 1
+    assert "index.invalid" not in Path("out/sweep.json").read_text()
+
+
+@pytest.mark.usefixtures("earlier")
+def test_a_folder_that_lists_what_is_left_out_and_no_program_resumes_and_then_has_one():
+    stored = json.loads(Path("out/sweep.json").read_text())
+    del stored["program"]
+    stored["files"] |= dict.fromkeys([".env", "a/.git/HEAD", "gone/pyvenv.cfg", "gone/lib/x.py"], "0")
+    write({"out/sweep.json": json.dumps(stored), "rates.py": "one"})
+    assert begin(resume=True, modules=["rates.py"]).done == 1
+
+    write({"rates.py": "two"})
+    with pytest.raises(BadInput, match=r"'rates.py' has changed"):
+        begin(resume=True, modules=["rates.py"])
 
 
 def test_a_changed_file_of_one_item_is_named():

@@ -2,14 +2,17 @@
 
 import itertools
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reef_azbatch.compute.sweeps import shipped
 from reef_azbatch.compute.sweeps.items import ItemList
+from reef_azbatch.compute.sweeps.own_files import LOCK, PRIVATE
 from reef_azbatch.compute.sweeps.plan import Plan
+from reef_azbatch.compute.sweeps.program import OWN_OUTPUT, Program, checksums
 from reef_azbatch.driver.file_scan import Piece
+from reef_azbatch.driver.folder_contents import FORMAT_FILE, is_left_out
 
 
 @dataclass(frozen=True)
@@ -23,18 +26,27 @@ class Description:
     files: dict[str, str]  # The checksum, or the URL, of each shipped file.
     each: dict[str, str]  # The checksum of each item's own file.
     id: str | None = None  # Of a detached sweep.
+    # By setting, the checksums of what the command runs on. None where the sweep did not record them.
+    program: Program | None = None
 
 
-def describe(plan: Plan, items: ItemList, pieces: Sequence[Piece], id: str | None = None) -> Description:
+def describe(
+    plan: Plan,
+    items: ItemList,
+    pieces: Sequence[Piece],
+    id: str | None = None,
+    program: Program | None = None,
+) -> Description:
     own = (shipped.member_for(item.text, Path(item.text)) for item in items) if plan.each else ()
     return Description(
         count=items.count,
         command=plan.command,
         outputs=sorted(plan.outputs),
         outputs_to=plan.outputs_to and plan.outputs_to.partition("?")[0],
-        files=shipped.checksums(shipped.members(pieces)) | shipped.urls(pieces, with_sas=False),
+        files=checksums(shipped.members(pieces)) | shipped.urls(pieces, with_sas=False),
         each=shipped.checksums(itertools.chain.from_iterable(own)),
         id=id,
+        program=program,
     )
 
 
@@ -48,20 +60,60 @@ def differences(old: Description, old_items: ItemList, new: Description, items: 
     if changed:
         yield f"Item {changed[0].number} was {changed[0].text!r}, and is now {changed[1].text!r}."
     elif old.count == new.count:
-        yield from _files(old.each, new.each)
-    yield from _files(old.files, new.files)
+        yield from _files(old.each, new.each, old.each.keys() | new.each.keys())
+    yield from _files(old.files, new.files, _comparable(old.files, new.files))
     if old.outputs != new.outputs:
         yield f"The output patterns were {_words(old.outputs)}, and are now {_words(new.outputs)}."
     if old.outputs_to != new.outputs_to:
         yield f"--outputs-to was {old.outputs_to or 'not given'}, and is now {new.outputs_to or 'not given'}."
 
 
-def _files(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
-    if names := sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name)):
+def program_differences(old: Description, new: Description) -> Iterator[str]:
+    """A sentence for each setting that would make the same command do something else."""
+    if old.program is not None and new.program is not None:
+        for setting in sorted(old.program.keys() | new.program.keys()):
+            before, now = old.program.get(setting, {}), new.program.get(setting, {})
+            yield from _files(before, now, _comparable(before, now), f"In {setting},")
+
+
+def with_own_output(old: Description, new: Description) -> Description:
+    """`old`, which also knows the files that the new run prints to, since a third may print elsewhere."""
+
+    def merged(before: dict[str, str], now: dict[str, str]) -> dict[str, str]:
+        return before | {name: value for name, value in now.items() if value == OWN_OUTPUT}
+
+    program = old.program and {
+        setting: merged(files, (new.program or {}).get(setting, {})) for setting, files in old.program.items()
+    }
+    return replace(old, files=merged(old.files, new.files), program=program)
+
+
+def _comparable(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+    """The names that differ, but for results, a map's own output, and what shipped folders leave out."""
+    names = old.keys() | new.keys()
+    results = _folders_with(names, f"{PRIVATE}/{LOCK}", FORMAT_FILE)
+    environments = _folders_with(old, "pyvenv.cfg", "conda-meta/history")
+    for name in names:
+        if old.get(name) == new.get(name) or OWN_OUTPUT in (old.get(name), new.get(name)):
+            continue
+        # Version 0.1.0 shipped what is left out today, and so its sweeps list such files.
+        left_out = name not in new and (name.startswith(environments) or is_left_out(name))
+        if not left_out and not name.startswith(results):
+            yield name
+
+
+def _folders_with(names: Collection[str], *marks: str) -> tuple[str, ...]:
+    return tuple(name.removesuffix(mark) for mark in marks for name in names if name.endswith(f"/{mark}"))
+
+
+def _files(
+    old: dict[str, str], new: dict[str, str], compared: Iterable[str], what: str = "The shipped file"
+) -> Iterator[str]:
+    if names := sorted(name for name in compared if old.get(name) != new.get(name)):
         first = names[0]
         how = "is new" if first not in old else "is gone" if first not in new else "has changed"
         more = f", and {len(names) - 1:,} more differ" if len(names) > 1 else ""
-        yield f"The shipped file {first!r} {how}{more}."
+        yield f"{what} {first!r} {how}{more}."
 
 
 def _words(words: list[str] | None) -> str:

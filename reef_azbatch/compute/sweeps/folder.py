@@ -1,23 +1,37 @@
 """A sweep's results on this machine."""
 
 import contextlib
+import errno
 import os
 import shutil
 import sqlite3
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from reef_azbatch.compute.sweeps import formats
-from reef_azbatch.compute.sweeps.description import Description, differences
+from reef_azbatch.compute.sweeps.description import (
+    Description,
+    differences,
+    program_differences,
+    with_own_output,
+)
 from reef_azbatch.compute.sweeps.items import ItemList
 from reef_azbatch.compute.sweeps.ledger import Entry, Ledger, Shelf
+from reef_azbatch.compute.sweeps.own_files import LOCK, PRIVATE
+from reef_azbatch.driver.journal_format import SUBMITTED_FOLDER
 from reef_azbatch.errors import BadInput, ReefError
 
-DESCRIPTION, ITEMS = "sweep.json", "items.jsonl"
+DESCRIPTION, ITEMS, PRINTED, WORK = "sweep.json", "items.jsonl", "printed", "work"
+_FOLDERS = (*(shelf.value for shelf in Shelf), SUBMITTED_FOLDER)
+
+
+class CannotSave(ReefError):
+    """The disk that keeps results has failed, which is no item's fault."""
 
 
 class ResultsFolder:
-    """Held for a `with` block, by one process at a time.
+    """Held for a `with` block, by one process at a time. One that is not ours is refused untouched.
 
     Attributes:
         work: For what is not whole yet. It is beside the results, so that one rename makes it a result.
@@ -25,55 +39,92 @@ class ResultsFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._private = path.absolute() / ".sweep"
-        self.work = self._private / "work"
+        self._private = path.absolute() / PRIVATE
+        self.work = self._private / WORK
+        self.printed = self._private / PRINTED
         self._count = 0
 
     def __enter__(self) -> "ResultsFolder":
-        try:
-            ours = self._private.is_dir() or (self.path / DESCRIPTION).exists() or not self.path.exists()
-            if not ours and any(not name.startswith(".") for name in os.listdir(self.path)):
-                raise BadInput(f"{self.path} holds other files than a sweep's. Name a new or empty folder.")
+        self.check()
+        with self._usable():
             self._private.mkdir(parents=True, exist_ok=True)
             self._lock = self._take_lock()
             shutil.rmtree(self.work, ignore_errors=True)
             self.work.mkdir(exist_ok=True)
-        except (OSError, sqlite3.Error) as error:
-            why = getattr(error, "strerror", None) or error
-            raise BadInput(f"Results cannot be kept in {self.path}: {why}. Name another folder.") from None
         return self
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
         self._lock.close()
 
+    def check(self) -> Description | None:
+        """Raises BadInput if a name that a sweep writes or deletes is someone else's. It only reads."""
+        with self._usable():
+            names = os.listdir(self.path) if os.path.lexists(self.path) else []
+            if PRIVATE in names and not self._private_is_ours():
+                raise self._foreign(PRIVATE)
+            description = self.description() if DESCRIPTION in names else None
+            for name in sorted(names):
+                if description is None:
+                    foreign = not name.startswith(".")
+                else:
+                    foreign = name in _FOLDERS and not (self.path / name).is_dir()
+                if foreign:
+                    raise self._foreign(name)
+        return description
+
+    def to_resume(self) -> tuple[Description, ItemList]:
+        """The sweep that is here. It only reads."""
+        if (earlier := self.check()) is None:
+            why = "holds no sweep" if self.path.exists() else "does not exist"
+            raise BadInput(
+                f"There is nothing to resume: {self.path} {why}. Check the folder's name, or leave out "
+                "--resume to start a sweep there."
+            )
+        items = ItemList(self._private / ITEMS, earlier.count)
+        if not items.path.is_file():
+            raise _damaged(items)
+        return earlier, items
+
     def begin(self, description: Description, items: ItemList, *, resume: bool) -> Ledger:
         """Start here, or go on. Items that failed in earlier runs count as missing."""
-        if resume and (earlier := self.description()):
-            earlier_items = ItemList(self._private / ITEMS, earlier.count)
-            try:
-                changes = " ".join(differences(earlier, earlier_items, description, items))
-            except (OSError, ValueError):
-                raise BadInput(f"{earlier_items.path} is missing or damaged. Restore it to resume.") from None
-            if changes:
-                raise BadInput(
-                    f"{self.path} holds the results of a different sweep. {changes} "
-                    "Undo that to resume, or name another folder."
-                )
-        else:
+        if not resume:
             self.create(description, items)
+            return Ledger(self._count)
+        earlier, earlier_items = self.to_resume()
         ledger = Ledger(self._count)
-        for shelf, name in self._names():
-            if entry := Entry.parse(shelf, name, self._count):
-                ledger.note(entry, forgive=True)
+        for entry in self.entries():
+            ledger.note(entry, forgive=True)
+        try:
+            changes = list(differences(earlier, earlier_items, description, items))
+        except (OSError, ValueError):
+            raise _damaged(earlier_items) from None
+        if ledger.done:  # Until then there is nothing to mix, and a missing requirement may be added.
+            changes += program_differences(earlier, description)
+        if changes:
+            raise BadInput(
+                f"{self.path} holds the results of a different sweep. {' '.join(changes)} "
+                "Undo that to resume, or name another folder."
+            )
+        # What the next resumption is compared with.
+        program = description.program if earlier.program is None or not ledger.done else earlier.program
+        if (updated := with_own_output(replace(earlier, program=program), description)) != earlier:
+            with saving(self.path):
+                self._describe(updated)
         return ledger
 
     def description(self) -> Description | None:
         file = self.path / DESCRIPTION
         if not file.exists():
             return None
-        with saving(self.path):
+        try:
             description = formats.decode(Description, file.read_bytes(), file)
+        except ReefError as error:
+            if isinstance(error, formats.TooNew) and self._private.is_dir():
+                raise
+            raise BadInput(
+                f"{file} is not a sweep's, or is damaged, and is left as it is. Name a new or empty folder."
+            ) from None
         self._count = description.count
         return description
 
@@ -86,11 +137,10 @@ class ResultsFolder:
         with saving(self.path):
             # The description goes first and comes last, so it never stands beside another sweep's list.
             (self.path / DESCRIPTION).unlink(missing_ok=True)
+            self.printed.unlink(missing_ok=True)
             shutil.copyfile(items.path, self._private / ITEMS)
-            (self.work / DESCRIPTION).write_bytes(formats.encode(description))
-            for file in (self._private / ITEMS, self.work / DESCRIPTION):
-                _flush(file)
-            os.replace(self.work / DESCRIPTION, self.path / DESCRIPTION)
+            flush(self._private / ITEMS)
+            self._describe(description)
         self._count = description.count
 
     def keep(self, entry: Entry, staged: Path) -> None:
@@ -99,9 +149,41 @@ class ResultsFolder:
         with saving(self.path):
             for parent, _, names in os.walk(staged):
                 for name in names:
-                    _flush(Path(parent, name))
+                    flush(Path(parent, name))
             target.parent.mkdir(exist_ok=True)
             staged.rename(target)
+
+    def entries(self) -> Iterator[Entry]:
+        """Every try that is here."""
+        return filter(None, (Entry.parse(shelf, name, self._count) for shelf, name in self._names()))
+
+    def _describe(self, description: Description) -> None:
+        (self.work / DESCRIPTION).write_bytes(formats.encode(description))
+        flush(self.work / DESCRIPTION)
+        os.replace(self.work / DESCRIPTION, self.path / DESCRIPTION)
+
+    def _private_is_ours(self) -> bool:
+        """The lock is made first, and stays empty."""
+        if not self._private.is_dir():
+            return False
+        names = {name for name in os.listdir(self._private) if not name.startswith(".")}
+        if LOCK in names:
+            return not os.path.getsize(self._private / LOCK)
+        # A copy or a backup may have dropped the lock.
+        return not names or (ITEMS in names and (self.path / DESCRIPTION).exists())
+
+    def _foreign(self, name: str) -> BadInput:
+        return BadInput(
+            f"{self.path} holds other files than a sweep's, such as {name!r}. Name a new or empty folder."
+        )
+
+    @contextlib.contextmanager
+    def _usable(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            why = getattr(error, "strerror", None) or error
+            raise BadInput(f"Results cannot be kept in {self.path}: {why}. Name another folder.") from None
 
     def _names(self) -> Iterator[tuple[str, str]]:
         for shelf in Shelf:
@@ -110,7 +192,7 @@ class ResultsFolder:
 
     def _take_lock(self) -> sqlite3.Connection:
         # SQLite's is the standard library's one lock that works on every system and dies with its holder.
-        lock = sqlite3.connect(self._private / "lock", timeout=0, isolation_level=None)
+        lock = sqlite3.connect(self._private / LOCK, timeout=0, isolation_level=None)
         try:
             lock.execute("PRAGMA journal_mode = OFF")
             lock.execute("BEGIN EXCLUSIVE")
@@ -129,12 +211,20 @@ def saving(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ReefError(
-            f"Could not write to {folder}: {error.strerror or error}. Check its disk and its permissions."
-        ) from None
+        raise cannot_save(folder, error) from None
 
 
-def _flush(path: Path) -> None:
+def cannot_save(folder: Path, error: OSError) -> CannotSave:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "Make room on its disk." if full else "Check its disk and its permissions."
+    return CannotSave(f"Could not write to {folder}: {error.strerror or error}. {remedy}")
+
+
+def _damaged(items: ItemList) -> BadInput:
+    return BadInput(f"{items.path} is missing or damaged. Restore it to resume.")
+
+
+def flush(path: Path) -> None:
     """Without this, a power cut could leave a result with empty files."""
     # Windows flushes only what is open for writing, which a read-only output cannot be.
     with contextlib.suppress(PermissionError), path.open("r+b") as file:

@@ -14,6 +14,10 @@ R = TypeVar("R", bound="DataclassInstance")
 FORMAT = 1
 
 
+class TooNew(ReefError):
+    """A later version wrote the record."""
+
+
 def encode(record: "DataclassInstance") -> bytes:
     return json.dumps({"format": FORMAT, **asdict(record)}, indent=1).encode() + b"\n"
 
@@ -23,7 +27,7 @@ def decode(kind: type[R], content: bytes, where: object) -> R:
     try:
         values = json.loads(content)
         if values["format"] > FORMAT:
-            raise ReefError(
+            raise TooNew(
                 f"{where} has format {values['format']}, and this version of reef-azbatch reads only up to "
                 f"{FORMAT}. Upgrade reef-azbatch."
             )

@@ -52,10 +52,10 @@ class Ledger:
     def missing(self) -> int:
         return self.count - self.done - self.failed
 
-    def summary(self) -> str:
+    def summary(self, verb: str = "succeeded") -> str:
         failed = f", {self.failed:,} failed" if self.failed else ""
         missing = f", {self.missing:,} unfinished" if self.missing else ""
-        return f"{self.done:,} of {counted(self.count, 'item')} succeeded{failed}{missing}."
+        return f"{self.done:,} of {counted(self.count, 'item')} {verb}{failed}{missing}."
 
     def is_missing(self, number: int) -> bool:
         return self._states[number] == _MISSING

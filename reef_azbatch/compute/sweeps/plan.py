@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from reef_azbatch.compute.sweeps.template import refuse_shell_text
 from reef_azbatch.driver.launch_spec import LaunchOptions, check_environment, check_launch
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, SizeOptions, check_size
 from reef_azbatch.settings import Settings
@@ -46,7 +45,6 @@ def make_plan(
         options = LaunchOptions(outputs=outputs, outputs_to=outputs_to)
         # Where the outputs end up is checked when that folder is opened.
         check_launch(command, options, settings.replace(results_dir=tempfile.gettempdir()))
-        refuse_shell_text(command)
     if containers is not None:
         containers = parse_count(containers, "The number of containers", most=MAX_CONTAINERS_PER_REQUEST)
     check_environment(env)

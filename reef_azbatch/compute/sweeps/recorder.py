@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reef_azbatch.compute.sweeps import formats
-from reef_azbatch.compute.sweeps.folder import saving
+from reef_azbatch.compute.sweeps.folder import cannot_save, saving
 from reef_azbatch.compute.sweeps.items import Item
 from reef_azbatch.compute.sweeps.ledger import Entry, Ledger, Shelf
 from reef_azbatch.driver.output import Output
@@ -42,20 +42,30 @@ class Outcome:
 class Try:
     """One run of an item, and the folder that gathers what it produces."""
 
-    def __init__(self, item: Item, attempt: int, folder: Path) -> None:
+    def __init__(self, item: Item, attempt: int, folder: Path, on_error: Callable[[OSError], None]) -> None:
         self.item = item
         self.attempt = attempt
         self.folder = folder
         self.started = False
+        self.whole = True  # Whether all that it produced is in the folder.
+        self._on_error = on_error
         self._open = True
         self._turn = threading.Lock()
 
     def write(self, output: Output) -> None:
         # Opened each time, since two files for every container would pass the limit on open ones.
         with self._turn:
-            if self._open:
-                with (self.folder / output.stream).open("ab") as file:
-                    file.write(output.data)
+            try:
+                if self._open and self.whole:
+                    with (self.folder / output.stream).open("ab") as file:
+                        file.write(output.data)
+            except OSError as error:
+                self.spoil(error)
+
+    def spoil(self, error: OSError) -> None:
+        """This machine could not take what the try produced. The try is dropped, and the sweep stops."""
+        self.whole = False
+        self._on_error(error)
 
     def close(self, outcome: Outcome) -> None:
         with self._turn:  # A lost container's last output may still be on its way.
@@ -64,7 +74,10 @@ class Try:
 
 
 class Recorder:
-    """For one thread. An item counts in the ledger, and is told to `on_kept`, only once it is stored."""
+    """For one thread. An item counts in the ledger, and is told to `on_kept`, only once it is stored.
+
+    Once something could not be stored, `begin` and `settle` raise, so that no more work is paid for.
+    """
 
     def __init__(
         self,
@@ -79,26 +92,32 @@ class Recorder:
         self._on_kept = on_kept
         self._threads = ThreadPoolExecutor(PARALLEL_STORES, "reef-azbatch-results")
         self._backlog: deque[tuple[Future[None], Entry, Outcome]] = deque()
+        self._error: BaseException | None = None
 
     def __enter__(self) -> "Recorder":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
-            self.settle(leave=0)
+            self._count_stored(leave=0)
         finally:
             self._threads.shutdown(cancel_futures=True)
+        if kind is None:
+            self._check()
 
     def begin(self, item: Item, *empty_files: str) -> Try:
+        self._check()
         attempt = self.ledger.next_attempt(item.number)
         folder = self._work / f"{item.number}.{attempt}"
         with saving(self._work):
             folder.mkdir()
             for name in empty_files:
                 (folder / name).touch()
-        return Try(item, attempt, folder)
+        return Try(item, attempt, folder, self._on_disk_error)
 
     def finish(self, run: Try, shelf: Shelf, outcome: Outcome, files: Path | None = None) -> None:
+        if not run.whole:
+            return
         entry = Entry(shelf, run.item.number, 0 if shelf is Shelf.DONE else run.attempt)
 
         def store() -> None:
@@ -106,16 +125,29 @@ class Recorder:
                 if files:
                     files.rename(run.folder / "files")
                 run.close(outcome)
-            self._keep(entry, run.folder)
+                self._keep(entry, run.folder)
 
         self._backlog.append((self._threads.submit(store), entry, outcome))
 
     def settle(self, leave: int = LONGEST_BACKLOG) -> None:
         """Count what has been stored, and wait until no more than `leave` are on their way."""
+        self._count_stored(leave)
+        self._check()
+
+    def _count_stored(self, leave: int) -> None:
         while self._backlog and (len(self._backlog) > leave or self._backlog[0][0].done()):
             storing, entry, outcome = self._backlog[0]
-            storing.exception()  # Waits, and leaves it in the backlog if Ctrl-C comes meanwhile.
+            error = storing.exception()  # Waits, and leaves it in the backlog on Ctrl-C.
             self._backlog.popleft()
-            storing.result()
-            self.ledger.note(entry)
-            self._on_kept(entry, outcome)
+            if error:
+                self._error = self._error or error
+            else:
+                self.ledger.note(entry)
+                self._on_kept(entry, outcome)
+
+    def _on_disk_error(self, error: OSError) -> None:
+        self._error = self._error or cannot_save(self._work, error)
+
+    def _check(self) -> None:
+        if self._error:
+            raise self._error

@@ -1,29 +1,64 @@
-"""Reads a detached sweep's results from storage, into Python or into a folder."""
+"""Reads a detached sweep's results from storage into Python."""
 
 import asyncio
 import contextlib
 import io
 import itertools
+import os
+import shutil
 import tarfile
+import tempfile
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.compute.sweeps import formats
-from reef_azbatch.compute.sweeps.description import Description
-from reef_azbatch.compute.sweeps.folder import ITEMS, ResultsFolder, saving
-from reef_azbatch.compute.sweeps.items import ItemList
+from reef_azbatch.compute.sweeps.folder import saving
 from reef_azbatch.compute.sweeps.ledger import Ledger, Shelf
 from reef_azbatch.compute.sweeps.recorder import RESULT, Outcome
-from reef_azbatch.compute.sweeps.store import PARALLEL_CALLS, Store, StoredTry, for_each
-from reef_azbatch.errors import BadInput, ReefError
+from reef_azbatch.compute.sweeps.store import PARALLEL_CALLS, Store, StoredTry
+from reef_azbatch.errors import ReefError
 from reef_azbatch.jobs.account import Account, Connection
 from reef_azbatch.protocol.by_value import load_reply
+from reef_azbatch.units import MIB
 
 VALUE, ERROR, TRACEBACK = "value.pickle", "error.pickle", "traceback.txt"
+_READ = (RESULT, VALUE, ERROR, TRACEBACK, "stdout")
+IN_MEMORY_BYTES = 1 * MIB
+
+
+class _Content:
+    """A file of a result. A large one waits on disk until it is asked for, and outlasts its sweep."""
+
+    def __init__(self, source: IO[bytes], size: int) -> None:
+        self._held: bytes | Path
+        if size <= IN_MEMORY_BYTES:
+            self._held = source.read()
+            return
+        with saving(Path(tempfile.gettempdir())):
+            descriptor, name = tempfile.mkstemp(prefix="reef-azbatch-")
+            self._held = Path(name)
+            weakref.finalize(self, _remove, self._held, os.getpid())
+            with open(descriptor, "wb") as file:
+                shutil.copyfileobj(source, file, 4 * MIB)
+
+    def read(self) -> bytes:
+        return self._held if isinstance(self._held, bytes) else self._held.read_bytes()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Content) and self.read() == other.read()
+
+    def __getstate__(self) -> dict[str, bytes]:
+        return {"_held": self.read()}
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child leaves it to its parent.
+        path.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)
@@ -34,14 +69,14 @@ class Result:
     item: str  # A short repr of the input; for a command, the item.
     ok: bool
     message: str
-    _files: dict[str, bytes] = field(repr=False)
+    _files: dict[str, _Content] = field(repr=False)
 
     @cached_property
     def value(self) -> Any:
         """What the function returned, or a command's stdout. Raises the item's `error` if it has one."""
         if self.error is not None:
             raise self.error from (ReefError(f"On the node:\n{self.traceback}") if self.traceback else None)
-        return load_reply(self._files[VALUE]) if VALUE in self._files else self._files["stdout"]
+        return load_reply(self._files[VALUE].read()) if VALUE in self._files else self._files["stdout"].read()
 
     @cached_property
     def error(self) -> BaseException | None:
@@ -49,20 +84,13 @@ class Result:
         if self.ok:
             return None
         with contextlib.suppress(Exception):
-            if isinstance(error := load_reply(self._files[ERROR]), BaseException):
+            if isinstance(error := load_reply(self._files[ERROR].read()), BaseException):
                 return error
         return ReefError(self.message)
 
     @property
     def traceback(self) -> str | None:
-        return self._files[TRACEBACK].decode() if TRACEBACK in self._files else None
-
-
-@dataclass(frozen=True)
-class Fetched:
-    folder: Path
-    new: int  # Tries that were downloaded now.
-    unchanged: int  # Those that were there already.
+        return self._files[TRACEBACK].read().decode() if TRACEBACK in self._files else None
 
 
 def read_results(connection: Connection, id: str) -> Iterator[Result]:
@@ -85,45 +113,50 @@ def read_results(connection: Connection, id: str) -> Iterator[Result]:
         )
 
     async def read(blobs: list[Blob], account: Account) -> list[bytes]:
-        return await asyncio.gather(*map(Store(account, id).read, blobs))
+        return await asyncio.gather(*(account.shelves.read(blob, 0, IN_MEMORY_BYTES) for blob in blobs))
 
     found = connection.run(find)
     while blobs := list(itertools.islice(found, PARALLEL_CALLS)):
-        yield from map(_result, blobs, connection.run(partial(read, blobs)))
+        for blob, head in zip(blobs, connection.run(partial(read, blobs)), strict=True):
+            yield _result(blob, _StoredTar(connection, blob, head))
 
 
-def _result(blob: Blob, content: bytes) -> Result:
+class _StoredTar(io.RawIOBase):
+    """A blob as a file, of which only the parts that are read are downloaded."""
+
+    def __init__(self, connection: Connection, blob: Blob, head: bytes) -> None:
+        self._run = connection.run
+        self._blob = blob
+        self._start, self._block = 0, head
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        assert whence == io.SEEK_SET
+        self._position = offset
+        return offset
+
+    def read(self, size: int = -1) -> bytes:
+        at = self._position
+        if at < self._start or at + size > self._start + len(self._block):
+            length = max(size, IN_MEMORY_BYTES)
+            self._start, self._block = at, self._run(lambda it: it.shelves.read(self._blob, at, length))
+        data = self._block[at - self._start : at - self._start + size]
+        self._position += len(data)
+        return data
+
+
+def _result(blob: Blob, stored: _StoredTar) -> Result:
     files = {}
     try:
-        with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as tar:
-            for member in tar:
-                if "/" not in member.name and (file := tar.extractfile(member)):
-                    files[member.name] = file.read()
+        with tarfile.open(fileobj=stored, mode="r:") as tar:
+            # A command's output files come last, and are for `fetch`.
+            for member in itertools.takewhile(lambda member: "/" not in member.name, tar):
+                if member.name in _READ and (file := tar.extractfile(member)):
+                    files[member.name] = _Content(file, member.size)
     except tarfile.TarError:
         files.clear()
-    outcome = formats.decode(Outcome, files.get(RESULT, b""), blob)
+    outcome = formats.decode(Outcome, files[RESULT].read() if RESULT in files else b"", blob)
     return Result(outcome.number - 1, outcome.item, outcome.ok, outcome.message, files)
-
-
-async def fetch(store: Store, description: Description, folder: ResultsFolder) -> Fetched:
-    """Nothing that is in the folder is changed, so this can be repeated, also after any death."""
-    if (earlier := folder.description()) is None:
-        with saving(folder.path), (folder.work / ITEMS).open("wb") as file:
-            await store.download(store.blob(ITEMS), file)
-        folder.create(description, ItemList(folder.work / ITEMS, description.count))
-    elif earlier.id != description.id:
-        raise BadInput(f"{folder.path} holds the results of another sweep. Name another folder.")
-    new = unchanged = 0
-
-    async def bring(stored: StoredTry) -> None:
-        staged = folder.work / stored.listed.blob.name.rpartition("/")[2]
-        with saving(folder.path):
-            await store.unpack(stored.listed.blob, staged, stored.listed.size)
-        await asyncio.to_thread(folder.keep, stored.entry, staged)
-
-    async for page in store.pages(description.count):
-        places = {stored.entry.place(description.count): stored for stored in page}
-        wanted = [stored for place, stored in places.items() if not (folder.path / place).exists()]
-        await for_each(wanted, bring)
-        new, unchanged = new + len(wanted), unchanged + len(places) - len(wanted)
-    return Fetched(folder.path, new, unchanged)

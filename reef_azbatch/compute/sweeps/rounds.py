@@ -14,6 +14,7 @@ from reef_azbatch.compute.sweeps.folder import DESCRIPTION, ITEMS
 from reef_azbatch.compute.sweeps.items import ItemList
 from reef_azbatch.compute.sweeps.launch import Launch
 from reef_azbatch.compute.sweeps.plan import Plan
+from reef_azbatch.compute.sweeps.program import IMAGE_SETTINGS, describe_program
 from reef_azbatch.compute.sweeps.store import INPUTS, LAUNCH, REQUIREMENTS, Round, Store, new_id
 from reef_azbatch.driver.file_scan import Files, scan
 from reef_azbatch.errors import BadInput, ReefError
@@ -35,7 +36,9 @@ def start(
 ) -> str:
     """Returns the new sweep's id. If it raises, nothing is left in storage."""
     id, pieces = new_id(), scan(files, skip=settings.results_dir.resolve())
-    description = describe(plan, items, pieces, id)
+    description = describe(
+        plan, items, pieces, id, describe_program(settings, settings.results_dir.resolve())
+    )
     kept = launch.settings_to_keep(settings)
     record = Launch(asdict(plan), shipped.urls(pieces, with_sas=True), kept, bool(settings.requirements))
 
@@ -67,7 +70,9 @@ def start(
     return id
 
 
-def resume(given: Settings, id: str, number: int, containers: int | None, *, send_keys: bool) -> None:
+def resume(
+    given: Settings, id: str, number: int, containers: int | None, *, send_keys: bool, has_results: bool
+) -> None:
     with connect(given) as connection, tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
         store = Store(connection.run(_itself), id)
         record = formats.decode(Launch, connection.run(lambda _: store.read(store.blob(LAUNCH))), LAUNCH)
@@ -77,6 +82,14 @@ def resume(given: Settings, id: str, number: int, containers: int | None, *, sen
                 f"of whoever resumes it, which is {launch.PYTHON}. Resume it with Python {record.python}."
             )
         settings = record.settings_with(launch.without_pool(given))
+        kept = launch.settings_to_keep(settings)
+        for name in IMAGE_SETTINGS if has_results else ():
+            if kept.get(name) != record.settings.get(name):
+                raise BadInput(
+                    f"Sweep {id} has results from a run with {name} {record.settings.get(name, 'unset')}, "
+                    f"and the settings here have {kept.get(name)}. Remove that setting to resume, or start "
+                    "another sweep."
+                )
         if record.has_requirements:
             folder = Path(scratch, "requirements")
             connection.run(lambda _: store.unpack(store.blob(REQUIREMENTS), folder))

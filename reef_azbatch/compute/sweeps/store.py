@@ -122,6 +122,10 @@ class Store:
                 ledger.note(stored.entry, forgive=stored.round < forgive_before)
         return ledger
 
+    async def rounds(self) -> list[Round]:
+        listed = await self.account.shelves.under(self.blob("rounds/"))
+        return [formats.decode(Round, await self.read(item.blob), item.blob) for item in listed]
+
     async def last_round(self) -> Round | None:
         if not (rounds := await self.account.shelves.under(self.blob("rounds/"))):
             return None

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from reef_azbatch.compute.sweeps import functions, results, rounds
+from reef_azbatch.compute.sweeps import fetching, functions, results, rounds
+from reef_azbatch.compute.sweeps.fetching import Fetched
 from reef_azbatch.compute.sweeps.folder import ResultsFolder
 from reef_azbatch.compute.sweeps.plan import make_plan
-from reef_azbatch.compute.sweeps.results import Fetched, Result
+from reef_azbatch.compute.sweeps.results import Result
 from reef_azbatch.compute.sweeps.store import ROOT, Round, Store
 from reef_azbatch.driver.file_scan import Files
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST
@@ -120,14 +121,22 @@ class Sweep:
         with connect(self._settings) as connection:
             yield from results.read_results(connection, self.id)
 
-    def fetch(self, to: str | os.PathLike[str] | None = None) -> Fetched:
-        """Download what is not yet in `to`, by default the sweep's own folder under `results_dir`."""
+    def fetch(self, to: str | os.PathLike[str] | None = None, *, verify: bool = False) -> Fetched:
+        """Download what is not yet in `to`, by default the sweep's own folder under `results_dir`.
+
+        Args:
+            verify: Also compare what is there already with storage, as is wise before `delete`.
+
+        Raises:
+            BadInput: The folder holds something else, and is left as it is.
+            ReefError: With `verify`, a stored file is missing from the folder or differs.
+        """
         path = self._settings.results_dir / self.id if to is None else parse_path(to, "The folder")
 
         async def bring(account: Account) -> Fetched:
             description = await (store := Store(account, self.id)).description()
             with ResultsFolder(path) as folder:
-                return await results.fetch(store, description, folder)
+                return await fetching.fetch(store, description, folder, verify=verify)
 
         return run(self._settings, bring)
 
@@ -149,7 +158,9 @@ class Sweep:
         progress, last = self._at_rest()
         if progress.state == "succeeded":
             return progress
-        rounds.resume(self._settings, self.id, last + 1, max_workers, send_keys=send_keys)
+        rounds.resume(
+            self._settings, self.id, last + 1, max_workers, send_keys=send_keys, has_results=progress.done > 0
+        )
         return self.progress()
 
     def delete(self) -> None:
