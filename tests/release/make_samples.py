@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 from azure.storage.blob import BlobServiceClient
+from offline_nodes import add_pool, wheel
 
 from reef_azbatch import Sweep
 from reef_azbatch.testing import BatchEmulator
@@ -192,6 +193,14 @@ def make_sweep_of_function():
     return stopped_sweep(sys.executable, "main.py")
 
 
+def make_sweep_with_requirements():
+    write({"items.txt": ITEMS, **SHIPPED})
+    Path("requirements.txt").write_text(wheel("wheels", "shout", files=MODULE))
+    write({"reef-azbatch.toml": 'pool_id = "bare"\nrequirements = ["requirements.txt"]\n'})
+    detach = ["map", "--detach", "--send-keys", "--items", "items.txt"]
+    return stopped_sweep(*CLI, *detach, *OPTIONS, *FILES, "--", *WITH_MODULE)
+
+
 def save_blobs(connection_string, folder):
     """Returns what is known about each blob besides its content, oldest first."""
     service, found = BlobServiceClient.from_connection_string(connection_string), []
@@ -216,9 +225,14 @@ def make(name, top):
     os.chdir(top / "home")
     with contextlib.closing(BatchEmulator(Path("reef-results"))) as emulator:
         os.environ.update(emulator.environment, SAMPLE_RUNS=f"{top}.runs", REEF_AZBATCH_POLL_INTERVAL="0.25")
-        emulator.configure(task_environment={"SAMPLE_RUNS": f"{top}.runs", "SAMPLE_TROUBLE": "yes"})
+        steering = {"SAMPLE_RUNS": f"{top}.runs", "SAMPLE_TROUBLE": "yes"}
+        emulator.configure(task_environment=steering)
+        if name == "sweep_with_requirements":
+            add_pool(emulator, top.with_suffix(".nodes"), **steering)
         facts = globals()[f"make_{name}"]()
         storage = emulator.settings.storage_connection_string
+        if name == "sweep_with_requirements":  # It has staged a copy of the whole package.
+            BlobServiceClient.from_connection_string(storage).delete_container("reef-inputs")
         facts["blobs"] = [] if "arguments" in facts else save_blobs(storage, top / "blobs")
     (top / "sample.json").write_text(json.dumps(facts, indent=1))
     with tarfile.open(fileobj=(plain := io.BytesIO()), mode="w") as tar:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 from azure.storage.blob import BlobServiceClient, BlobType
+from offline_nodes import add_pool
 
 from reef_azbatch import BadInput, Sweep, jobs
 from reef_azbatch.testing import BatchEmulator
@@ -95,6 +96,7 @@ def report(account, name, **variables):
     return html.unescape(Path("page.html").read_text(encoding="utf-8"))
 
 
+@pytest.mark.slow
 def test_a_new_run_lands_beside_an_old_one_in_the_same_layout(account):
     sample = account.restore("run")
     old = tree(Path("reef-results", sample["id"]))
@@ -119,7 +121,12 @@ def test_a_journal_is_found_by_its_job_and_reported(account):
     [
         ("map", ITEMS, UNFINISHED),
         ("map_of_project", ITEMS, UNFINISHED),
-        ("map_of_files", ["bad", "one", "other", "slow", "two words"], ["bad", "slow", "two words"]),
+        pytest.param(
+            "map_of_files",
+            ["bad", "one", "other", "slow", "two words"],
+            ["bad", "slow", "two words"],
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["items", "project", "files"],
 )
@@ -191,6 +198,7 @@ def stopped_sweep(account, name):
     return sweep, sample
 
 
+@pytest.mark.slow
 def test_a_detached_command_is_read_and_resumed(account):
     sweep, _ = stopped_sweep(account, "sweep_of_command")
     before = tries("out")
@@ -205,6 +213,20 @@ def test_a_detached_command_is_read_and_resumed(account):
     account.command("fetch", "--to", "out", sweep.id)
     assert tries("out").items() > before.items()
     assert texts("out/done/*/files/made/result.txt") == [f"made from {item}\n" for item in ITEMS]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_a_detached_command_resumes_on_its_own_pool_with_its_own_requirements(batch_emulator, tmp_path):
+    account = Account(batch_emulator, tmp_path / "runs")
+    add_pool(batch_emulator, tmp_path / "nodes", SAMPLE_RUNS=str(tmp_path / "runs"))
+    sweep, _ = stopped_sweep(account, "sweep_with_requirements")
+
+    account.command("resume", "--send-keys", sweep.id)
+
+    assert (sweep.wait(3 * PATIENCE).state, account.runs()) == ("succeeded", UNFINISHED)
+    assert [each.value.decode() for each in sweep.results()] == [f"hello {i}\n{i.upper()}\n" for i in ITEMS]
+    assert [pool["id"] for pool in batch_emulator.pools()] == ["bare"]
 
 
 def test_a_detached_function_is_read_and_resumed_by_the_python_that_pickled_it(account):

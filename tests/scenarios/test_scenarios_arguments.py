@@ -123,6 +123,7 @@ def test_the_arguments_of_the_manager(driver):
     list(accepted(driver.events, keywords(driver.events)))
 
 
+@pytest.mark.slow
 def test_the_arguments_of_a_fleet(driver):
     for fleet in accepted(Fleet, keywords(Fleet)[1:], manager=driver, size=1):
         fleet.scale(0)
@@ -131,6 +132,7 @@ def test_the_arguments_of_a_fleet(driver):
         list(accepted(method, keywords(method)))
 
 
+@pytest.mark.slow
 def test_the_arguments_of_a_gang(driver):
     Path("x").mkdir()
     usual = {"manager": driver, "size": 1, "command": ["true"], "checkpoint": "ckpt"}
@@ -141,6 +143,7 @@ def test_the_arguments_of_a_gang(driver):
             gang.wait(PATIENCE)
 
 
+@pytest.mark.slow
 def test_the_arguments_of_the_network(start):
     driver = start(route="gateway")
     witness, network = driver.container(), driver.network

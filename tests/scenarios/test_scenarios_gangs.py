@@ -81,6 +81,7 @@ def test_a_restart_keeps_the_whole_checkpoint_and_names_what_it_could_not(shared
     assert "'ckpt/latest' was skipped" in restarting.message
 
 
+@pytest.mark.slow
 def test_a_gang_that_leaves_at_its_eviction_signal_has_not_finished(start, batch_emulator):
     command = shell("trap 'exit 0' USR1; echo up; while sleep 0.02; do :; done")
     gang = Gang(start(), 1, command, eviction_signal="SIGUSR1", on_rank_output=lambda *_: evict())
@@ -92,6 +93,7 @@ def test_a_gang_that_leaves_at_its_eviction_signal_has_not_finished(start, batch
         gang.wait(PATIENCE)
 
 
+@pytest.mark.slow
 def test_a_wait_for_nodes_is_explained(start, batch_emulator, caplog):
     batch_emulator.configure(node_quota=0)
     driver = start()
