@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from driving import PATIENCE, PROJECT, cli, until, variables
 
-from reef_azbatch import jobs
+from reef_azbatch import Sweep, jobs
 
 slow = pytest.mark.slow
 JOURNAL = PROJECT / "tests/report/version-1.journal.jsonl"
@@ -251,3 +251,16 @@ def test_report_shows_a_fetched_sweep_s_last_round_and_names_the_others():
 
     assert "later.journal.jsonl" in done.stdout, done.stderr
     assert "sooner.journal.jsonl" in done.stderr
+
+
+@slow
+def test_report_finds_a_sweep_s_journal_after_fetch(batch_emulator):
+    settings = batch_emulator.settings.replace(results_dir="reef-results", journal=True)
+    sweep = Sweep.start(abs, [-1, -2], settings=settings, send_keys=True)
+    job_id = sweep.wait(PATIENCE).job_id
+
+    assert cli("fetch", sweep.id, env=variables(settings)).returncode == 0
+    done = cli("report", sweep.id)
+
+    assert done.returncode == 0, done.stderr
+    assert f"<h1>{job_id}</h1>" in Path("reef-report.html").read_text()
