@@ -17,6 +17,7 @@ from reef_azbatch.compute.sweeps.description import Description, describe
 from reef_azbatch.compute.sweeps.folder import ITEMS, CannotSave, ResultsFolder, saving
 from reef_azbatch.compute.sweeps.items import LIMITS, ItemList, matching_files, read_lines, unreadable
 from reef_azbatch.compute.sweeps.mapper import Mapper, container_count
+from reef_azbatch.compute.sweeps.own_files import OwnOutput
 from reef_azbatch.compute.sweeps.plan import Plan
 from reef_azbatch.compute.sweeps.printed import Printed
 from reef_azbatch.compute.sweeps.program import describe_program
@@ -73,8 +74,9 @@ def run(
     keep_order: bool,
 ) -> int:
     """Returns the code to exit with."""
-    scanned = Scanned(scan(files, skip=skip))
-    description = describe(plan, items, scanned.pieces, program=describe_program(settings, skip))
+    pieces = scan(files, skip=skip)
+    description = describe(plan, items, pieces, program=describe_program(settings, skip))
+    scanned = Scanned(tuple(OwnOutput().left_out_of(pieces)))
     with ResultsFolder(path) as folder:
         # Outputs arrive out of sight, and stay there until their item is whole.
         manager = ResourceManager(settings.replace(results_dir=folder.work), files=scanned, env=plan.env)
@@ -106,7 +108,7 @@ def run(
 
 def _sum_up(console: Console, report: Report, path: Path, began: float) -> None:
     ledger, unprinted = report.ledger, report.unprinted
-    summary = ledger.summary(f"ended well, but {unprinted:,} went unprinted" if unprinted else "succeeded")
+    summary = ledger.summary(f"ended well ({unprinted:,} not printed)" if unprinted else "succeeded")
     console.say(f"{summary} It took {format_seconds(time.monotonic() - began)}. Results are in {path}")
     if ledger.missing or ledger.failed or unprinted:
         aim = (

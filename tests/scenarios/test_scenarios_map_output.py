@@ -11,8 +11,8 @@ import pytest
 from driving import CLI, PATIENCE, child, until
 
 ALL = [f"line {number}\n" for number in range(1, 51)]
-# Item 3 goes on only once the file `gate` exists. Until then it does as the first argument says.
-WORK = 'while [ "$2" = 3 ] && [ ! -e "$0/gate" ]; do eval "$1"; done; echo "line $2"'
+# Item 3 goes on only once the file out/gate exists. Until then it does as the first argument says.
+WORK = 'while [ "$2" = 3 ] && [ ! -e "$0/out/gate" ]; do eval "$1"; done; echo "line $2"'
 WAIT, FAIL = "sleep 0.02", "printf 'half a li'; exit 1"
 slow = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def interrupt(*options, number=signal.SIGINT):
         until(lambda: len(list(Path("out/done").glob("*"))) == 49)
         first.send_signal(number)
         first.wait(PATIENCE)
-    Path("gate").touch()
+    Path("out/gate").touch()
 
 
 def finish(*options, to="all.txt", mode="a", third=WAIT, **more):
@@ -66,6 +66,18 @@ def test_a_file_that_the_resumption_s_redirection_empties_gets_everything_again(
     finish(*options, "--resume", mode="w")
 
     assert sorted(lines()) == sorted(ALL)
+
+
+@slow
+def test_the_file_of_output_may_lie_in_a_shipped_folder():
+    for number in range(101):  # So many are uploaded in the background.
+        Path(f"{number}.in").touch()
+    interrupt("-k", "--file", ".")
+    Path("all.txt").write_text("")
+
+    done = finish("-k", "--file", ".", "--resume")
+
+    assert (done.returncode, lines()) == (0, ALL), done.stderr
 
 
 @slow
@@ -106,7 +118,7 @@ def test_a_folder_without_a_record_prints_to_a_pipe_what_its_order_held_back():
 @slow
 def test_a_failed_try_leaves_nothing_among_the_results():
     first = finish("-k", third=FAIL)
-    Path("gate").touch()
+    Path("out/gate").touch()
 
     second = finish("-k", "--resume", third=FAIL)
 
@@ -119,12 +131,13 @@ def test_a_failed_try_leaves_nothing_among_the_results():
 
 @slow
 def test_a_full_stdout_is_no_success_and_the_resumption_goes_on_where_it_ended():
-    Path("gate").touch()
     room = 1_000_000
     Path("all.txt").write_text("\n" * (room - 100))
 
-    first = finish("-k", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
-    second = finish("-k", "--resume")
+    first = finish(
+        "-k", third="break", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+    )
+    second = finish("-k", "--resume", third="break")
 
     assert (first.returncode, "succeeded" in first.stderr, "--resume" in first.stderr) == (1, False, True)
     assert (second.returncode, lines()[room - 100 :]) == (0, ALL)
@@ -136,7 +149,7 @@ def test_what_a_reader_left_in_the_pipe_is_printed_again():
         taken = first.stdout.readline().decode()
         assert select.select([first.stdout], [], [], PATIENCE)[0]
         first.stdout.close()
-        Path("gate").touch()
+        Path("out/gate").touch()
         assert (first.wait(PATIENCE), b"succeeded" in first.stderr.read()) == (141, False)
 
     finish("-k", "--resume")

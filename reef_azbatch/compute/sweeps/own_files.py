@@ -3,9 +3,13 @@
 import contextlib
 import os
 import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
+
+from reef_azbatch.driver.file_scan import LoneFile, Pack, Piece
 
 # In a results folder.
 PRIVATE, LOCK = ".sweep", "lock"
@@ -43,6 +47,15 @@ class OwnOutput:
         with contextlib.suppress(OSError):
             return any(os.path.samestat(path.stat(), file) for file in self._files)
         return False
+
+    def left_out_of(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """A file that grows before it is uploaded would fail every launch. A snapshot has been read."""
+        for piece in pieces:
+            if isinstance(piece, Pack) and self._files:
+                if entries := tuple(entry for entry in piece.entries if not self.is_at(entry.source)):
+                    yield replace(piece, entries=entries)
+            elif not (isinstance(piece, LoneFile) and self.is_at(piece.entry.source)):
+                yield piece
 
     def lands_at(self, name: str) -> bool:
         """For a shipped file that is known only by its place on the node, which is the end of its path."""
