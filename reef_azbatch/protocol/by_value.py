@@ -1,28 +1,70 @@
-"""Mends what cloudpickle does to the functions and classes of a script, which travel by value."""
+"""Mends what cloudpickle does to the functions and classes of a script, which travel by value.
+
+All use of cloudpickle's private names is here.
+"""
 
 import functools
 import pickle
-from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections import ChainMap, deque
+from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 
+from reef_azbatch.protocol.exceptions import reduce_exception
+from reef_azbatch.protocol.generators import reduce_generator
+
+Buffer = bytes | bytearray | memoryview
 # Each stands in for the function of cloudpickle's with that name, and gets the original first.
 Hooks = Mapping[str, Callable[..., Any]]
 CACHED_FUNCTION: Any = type(functools.cache(int))
+# The second is the script's name in a process that multiprocessing has spawned.
+SCRIPT_NAMES = ("__main__", "__mp_main__")
 # Past this, a search for cloudpickle's name costs more than an unpickler with hooks.
 _SEARCHED_BYTES = 16 << 10
+_internals = cloudpickle.cloudpickle
+
+
+def is_definition(value: Any) -> bool:
+    kind = type(value)
+    return kind is FunctionType or kind is CACHED_FUNCTION or issubclass(kind, type)
+
+
+def can_be_imported(definition: Any) -> bool:
+    if getattr(definition, "__module__", None) in SCRIPT_NAMES:
+        return False
+    if type(definition) is CACHED_FUNCTION:
+        return _internals._lookup_module_and_qualname(definition) is not None
+    return bool(
+        _internals._should_pickle_by_reference(definition)
+        or (type(definition) is type and definition in _internals._BUILTIN_TYPE_NAMES)
+    )
+
+
+def take_apart(cls: type) -> tuple[Callable[..., type], tuple[Any, ...], dict[str, Any]]:
+    """The function and arguments that make the class empty, and the attributes that fill it."""
+    make, arguments, (attributes, _), *_ = _internals._dynamic_class_reduce(cls)
+    return make, arguments, attributes
+
+
+def class_id(cls: type) -> str:
+    """The same in every process that has been sent the class."""
+    return str(_internals._get_or_create_tracker_id(cls))
+
+
+def class_with_id(id: str) -> Any:
+    return _internals._DYNAMIC_CLASS_TRACKER_BY_ID[id]
 
 
 def _cache(function: Any, options: dict[str, Any]) -> Any:
     return functools.lru_cache(**options)(function)
 
 
-def _reduce_cached_function(cached: Any) -> Any:
-    if cached.__module__ == "__main__" or "<locals>" in cached.__qualname__:
-        return _cache, (cached.__wrapped__, cached.cache_parameters())
-    return cached.__reduce__()
+def reduce_cached_function(cached: Any) -> Any:
+    if can_be_imported(cached):
+        return cached.__reduce__()
+    return _cache, (cached.__wrapped__, cached.cache_parameters())
 
 
 def _reduce_cached_property(cached: Any) -> Any:
@@ -34,35 +76,62 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table: Mapping[type, Any] = ChainMap(
         {
             **cloudpickle.Pickler.dispatch_table.maps[0],
-            CACHED_FUNCTION: _reduce_cached_function,
+            CACHED_FUNCTION: reduce_cached_function,
             functools.cached_property: _reduce_cached_property,
         },
         *cloudpickle.Pickler.dispatch_table.maps[1:],
     )
 
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType:
+            return NotImplemented if can_be_imported(value) else self._dynamic_function_reduce(value)
+        if issubclass(kind, type):
+            by_name = can_be_imported(value)
+            return _internals._class_reduce(value) if by_name else _internals._dynamic_class_reduce(value)
+        if issubclass(kind, BaseException) and kind not in self.dispatch_table:
+            return reduce_exception(value)
+        return reduce_generator(value)
+
 
 class _Reader:
-    """BytesIO would copy the data."""
+    """Reads pieces as one file. BytesIO would copy them."""
 
-    def __init__(self, data: bytes | bytearray | memoryview) -> None:
-        self._rest = memoryview(data)
+    def __init__(self, pieces: Iterable[Buffer]) -> None:
+        self._pieces = deque(memoryview(piece) for piece in pieces)
 
     def read(self, size: int) -> bytes:
-        taken, self._rest = self._rest[:size], self._rest[size:]
-        return bytes(taken)
+        return b"".join(self._take(size))
 
     def readinto(self, target: memoryview) -> int:
-        taken, self._rest = self._rest[: len(target)], self._rest[len(target) :]
-        target[: len(taken)] = taken
-        return len(taken)
+        filled = 0
+        for taken in self._take(len(target)):
+            target[filled : filled + len(taken)] = taken
+            filled += len(taken)
+        return filled
 
     def readline(self) -> bytes:
         raise pickle.UnpicklingError("Only pickles of protocol 4 or later are expected.")
 
+    def _take(self, size: int) -> list[memoryview]:
+        taken = []
+        while size and self._pieces:
+            piece = self._pieces.popleft()
+            if len(piece) > size:
+                self._pieces.appendleft(piece[size:])
+            taken.append(piece[:size])
+            size -= len(taken[-1])
+        return taken
+
 
 class Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes | bytearray | memoryview, hooks: Hooks) -> None:
-        super().__init__(_Reader(data))
+    def __init__(self, pieces: Iterable[Buffer]) -> None:
+        super().__init__(_Reader(pieces))
+
+
+class _HookedUnpickler(Unpickler):
+    def __init__(self, data: Buffer, hooks: Hooks) -> None:
+        super().__init__([data])
         self._hooks = hooks
 
     def find_class(self, module: str, name: str) -> Any:
@@ -72,25 +141,23 @@ class Unpickler(pickle.Unpickler):
         return found
 
 
-def load(data: bytes | bytearray | memoryview, make_hooks: Callable[[], Hooks]) -> Any:
+def load_reply(data: Buffer, script: dict[str, Any] | None = None) -> Any:
+    """A class that this process has already is left as it is.
+
+    cloudpickle would overwrite it with the sender's copy, whose methods see stale copies of the globals.
+    With `script`, the script's functions share that namespace, and add only the globals that it lacks.
+    """
     if len(data) < _SEARCHED_BYTES and b"cloudpickle" not in bytes(data):
         return pickle.loads(data)
-    return Unpickler(data, make_hooks()).load()
-
-
-def load_reply(data: bytes | bytearray | memoryview) -> Any:
-    """For the driver. A class that it has already is left as it is.
-
-    cloudpickle would overwrite it with the evaluator's copy, whose methods see stale copies of the globals.
-    """
-    return load(data, _sparing_known_classes)
+    sharing = {} if script is None else _sharing(script)
+    return _HookedUnpickler(data, {**_sparing_known_classes(), **sharing}).load()
 
 
 def _sparing_known_classes() -> Hooks:
     known: set[int] = set()
 
     def make(original: Callable[..., type], *arguments: Any) -> type:
-        existing = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(arguments[-2])
+        existing = _internals._DYNAMIC_CLASS_TRACKER_BY_ID.get(arguments[-2])
         if existing is None:
             return original(*arguments)
         known.add(id(existing))
@@ -100,3 +167,19 @@ def _sparing_known_classes() -> Hooks:
         return cls if id(cls) in known else original(cls, state)
 
     return {"_make_skeleton_class": make, "_make_skeleton_enum": make, "_class_setstate": fill}
+
+
+def _sharing(script: dict[str, Any]) -> Hooks:
+    def make(original: Callable[..., Any], code: Any, namespace: dict[str, Any], *rest: Any) -> Any:
+        if namespace.get("__name__") in SCRIPT_NAMES:
+            script.update(namespace)
+            namespace = script
+        return original(code, namespace, *rest)
+
+    def fill(original: Callable[..., None], function: Any, state: Any) -> None:
+        if function.__globals__ is script:
+            brought = state[1]["__globals__"]
+            state[1]["__globals__"] = {name: brought[name] for name in brought.keys() - script.keys()}
+        original(function, state)
+
+    return {"_make_function": make, "_function_setstate": fill}

@@ -3,10 +3,11 @@
 import mmap
 import struct
 from enum import IntEnum
+from typing import NamedTuple
 
 # Kind, ticket, the body's length.
 _HEADER = struct.Struct("<BQQ")
-# At the start of a work packet's body: the function's number, the context's, and the time limit or 0.
+# At the start of a work packet's body: the snapshot's number, the context's, and the time limit or 0.
 WORK = struct.Struct("<QQd")
 _MAPPED_BYTES = 4 << 20
 PICKLE_PROTOCOL = 5
@@ -16,11 +17,11 @@ EXIT_PYTHON_MISMATCH = 78
 class Kind(IntEnum):
     # To the evaluator. The first four are work, which begins only when the evaluator takes its ticket.
     CALL = 1
-    INITIALIZE = 2  # A call whose globals later functions see.
+    INITIALIZE = 2  # A call whose result stays there.
     PUSH = 3  # Make a child of the context; the ticket becomes its number.
     POP = 4  # Close the context.
-    FUNCTION = 5  # The ticket is the function's number.
-    FORGET_FUNCTION = 6
+    SNAPSHOT = 5  # Its number is the ticket. The body is a pickled `Recipe`.
+    FORGET = 6  # The chunk, snapshot or holder with this number.
     FOLDER = 7  # Like the next, it comes before the work that it is for.
     RESUME = 8
     DROP = 9  # The work's ticket was recalled.
@@ -40,7 +41,36 @@ class Kind(IntEnum):
     FIND_MODULE = 21
     CLOSE_ERROR = 22  # A context failed to close as the evaluator ended.
     NO_CONTEXT = 23
+    TIMER_STARTED = 24  # The call's time limit counts from here.
+    TIMER_STOPPED = 25
+    # To the evaluator: a piece of a pickle, which later snapshots name by the ticket.
+    CHUNK = 26
 
+
+class Recipe(NamedTuple):
+    """How an evaluator brings itself to the state of a snapshot. Pickles are given as their chunks' numbers.
+
+    A step is (holder, name, value, chunks, linked values). With a holder, it sets that attribute of it,
+    or deletes it if there are no chunks. Otherwise it only loads the value: as a holder if the name is
+    `MAKE`, or for later steps to link to.
+    """
+
+    modules: tuple[int, ...]  # A pickled `Modules`.
+    steps: list[tuple[int, str, int, tuple[int, ...], tuple[int, ...]]]
+    function: tuple[int, ...]
+    keep: bool  # The function can serve many calls. Any other callable is copied afresh for each.
+
+
+class Modules(NamedTuple):
+    """The user's own modules, which come before installed ones on the driver's path."""
+
+    names: frozenset[str]  # At the top level, whether imported yet or not.
+    # Those that the driver has imported, oldest first: a number that a reload raises, and the source's hash.
+    versions: dict[str, tuple[int, bytes]]
+
+
+# Names in steps that are not attributes.
+MAKE, SUBMODULES, CACHE = "<make>", "<submodules>", "<cache>"
 
 Body = bytes | bytearray | memoryview
 Packet = tuple[int, int, Body]

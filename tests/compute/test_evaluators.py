@@ -167,11 +167,11 @@ def test_a_failed_call_brings_its_traceback_and_can_be_submitted_again(evaluator
 
 def test_what_cannot_be_pickled_fails_only_its_own_call(evaluator):
     class Fussy(Exception):
-        def __init__(self, first, second):
-            super().__init__(f"{first} and {second}")
+        def __reduce__(self):
+            raise TypeError("never")
 
     def raise_fussy():
-        raise Fussy(1, 2)
+        raise Fussy("1 and 2")
 
     calls = [
         evaluator.submit(str, threading.Lock()),

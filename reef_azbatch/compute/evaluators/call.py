@@ -9,21 +9,21 @@ import pickle
 import re
 import threading
 from collections import deque
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from reef_azbatch.compute.evaluators.functions import Pickled
 from reef_azbatch.compute.evaluators.light_future import LightFuture
 from reef_azbatch.core.events import Posted
+from reef_azbatch.driver.forks import refuse_in_fork
 from reef_azbatch.errors import BadInput, RemoteError, RemoteTraceback
-from reef_azbatch.protocol import values
-from reef_azbatch.protocol.by_value import load_reply
+from reef_azbatch.protocol import by_value, values
 from reef_azbatch.protocol.calls import Body, Kind
 
 if TYPE_CHECKING:
     from reef_azbatch.compute.evaluators.resolver import Resolver
     from reef_azbatch.compute.evaluators.worker import Worker
+    from reef_azbatch.compute.snapshots.snapshots import Snapshot
     from reef_azbatch.driver.event_stream import Promise
     from reef_azbatch.driver.file_scan import Scanned
 
@@ -45,7 +45,7 @@ class Needs:
 @dataclass(slots=True)
 class Work:
     kind: Kind
-    function: Pickled | None
+    snapshot: Snapshot | None
     arguments: Sequence[bytes] = field(repr=False)
     needs: Needs
     context: int = 0
@@ -60,6 +60,8 @@ class Owner(Protocol):
 
     lock: threading.Condition
     resolver: Resolver
+
+    def workers(self) -> Iterable[Worker]: ...
 
     def withdraw(self, call: Call[Any]) -> None:
         """Forget a call that was cancelled before it began. Called with the lock held."""
@@ -100,12 +102,12 @@ class Call(LightFuture[T]):
     @property
     def progress(self) -> Any:
         """What the call last reported, or None."""
-        return load_reply(self._progress) if self._progress else None
+        return by_value.load_reply(self._progress) if self._progress else None
 
     @property
     def checkpoint(self) -> Any:
         """The state in the call's last checkpoint, or None."""
-        return load_reply(self._checkpoint) if self._checkpoint else None
+        return by_value.load_reply(self._checkpoint) if self._checkpoint else None
 
     def cancel(self) -> bool:
         """True means that the call has not run and never will. For one sent ahead, this asks its node."""
@@ -123,6 +125,7 @@ class Call(LightFuture[T]):
 
     def send(self, message: Any) -> None:
         """To the running call. Messages wait for it to begin, and are not sent again if it reruns."""
+        refuse_in_fork()
         pickled = values.dump(message)
         with self._owner.lock:
             self._outbox += (pickled,)
@@ -136,6 +139,7 @@ class Call(LightFuture[T]):
             TimeoutError: None came in time.
             EOFError: The call has ended, and all of its messages have been read.
         """
+        refuse_in_fork()
         lock = self._owner.lock
         with lock:
             if not lock.wait_for(lambda: self._inbox or self._over, timeout):
@@ -143,9 +147,10 @@ class Call(LightFuture[T]):
             if not self._inbox:
                 raise EOFError("The call has ended.")
             message = self._inbox.popleft()
-        return load_reply(message)
+        return by_value.load_reply(message)
 
     def _instruct(self, flag: str) -> None:
+        refuse_in_fork()
         with self._owner.lock:
             setattr(self, flag, True)
             if self._worker:
@@ -186,18 +191,18 @@ class Call(LightFuture[T]):
 
 def cancel_all(calls: Collection[Call[Any]]) -> None:
     """Cancel those of one owner's calls that have not begun, with one question to each node."""
-    lock = next(iter(calls))._owner.lock
-    with lock:
-        ahead: dict[Worker, list[Call[Any]]] = {}
+    refuse_in_fork()
+    owner = next(iter(calls))._owner
+    with (lock := owner.lock):
+        asked = []
         for call in calls:
             if call._worker and not call._begun:
                 call._cancelling = True
-                ahead.setdefault(call._worker, []).append(call)
+                asked.append(call)
             elif not call._begun and not call._over:
                 call._withdraw()
-        for worker, sent in ahead.items():
-            worker.recall(sent)
-        asked = [call for sent in ahead.values() for call in sent]
+        for worker in owner.workers() if asked else ():
+            worker.expect_cancels()
         lock.wait_for(lambda: all(call._begun or not call._cancelling for call in asked), RECALL_SECONDS)
         for call in asked:
             call._cancelling = False
@@ -220,7 +225,7 @@ class CallMessage(Posted):
 
     @property
     def message(self) -> Any:
-        return load_reply(self.pickled)
+        return by_value.load_reply(self.pickled)
 
 
 @dataclass(frozen=True)
@@ -233,11 +238,12 @@ class CallProgress(Posted):
 def load_error(body: Body) -> BaseException:
     pickled, summary, trace = pickle.loads(body)
     try:
-        error: BaseException = load_reply(pickled)
+        error: BaseException = by_value.load_reply(pickled)
         assert isinstance(error, BaseException)
     except Exception:
         error = RemoteError(summary)
-    error.__cause__ = RemoteTraceback("\n" + _BARE_FRAME.sub(_add_source, trace).rstrip())
+    cause = RemoteTraceback("\n" + _BARE_FRAME.sub(_add_source, trace).rstrip())
+    BaseException.__setattr__(error, "__cause__", cause)  # The class may be frozen.
     return error
 
 

@@ -9,12 +9,12 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from reef_azbatch.compute.evaluators.call import Call, CallEnded, Needs, Work
-from reef_azbatch.compute.evaluators.functions import pickle_function
 from reef_azbatch.compute.evaluators.resolver import Resolver
 from reef_azbatch.compute.evaluators.worker import Ending, Worker
+from reef_azbatch.compute.snapshots.snapshots import Snapshots
+from reef_azbatch.driver.forks import refuse_in_fork
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.errors import BadInput, CallStopped, ContextUnavailable, LaunchCancelled
-from reef_azbatch.protocol import values
 from reef_azbatch.protocol.calls import Kind
 from reef_azbatch.protocol.contract import MOST_TICKETS
 
@@ -33,6 +33,7 @@ class CallQueue:
         self._events = events
         self._unsent: deque[Call[Any]] = deque()
         self._failure: BaseException | None = None
+        self.snapshots = Snapshots()
         self.resolver = Resolver()
         with self.lock, contextlib.ExitStack() as on_failure:
             on_failure.callback(self.resolver.close)
@@ -42,9 +43,10 @@ class CallQueue:
     def add(
         self, kind: Kind, context: Context, function: Any, args: Any, kwargs: Any, *, quiet: bool = False
     ) -> Call[Any]:
+        refuse_in_fork()
         call: Call[Any] = Call(self, None)
         try:
-            call._work = Work(kind, pickle_function(function), values.dump_arguments(args, kwargs), Needs())
+            call._work = Work(kind, *self.snapshots.take(function, args, kwargs), Needs())
         except Exception as error:
             return self.enqueue(call, context, error, quiet=quiet)
         return self.enqueue(call, context, quiet=quiet)
@@ -71,11 +73,15 @@ class CallQueue:
                     context._closing.set_result(None)
             return context._closing
 
+    def workers(self) -> list[Worker]:
+        return [self.worker]
+
     def withdraw(self, call: Call[Any]) -> None:
         self._drop_made_by(call)
 
     def on_room(self, worker: Worker) -> None:
-        while self._unsent and worker.ready and len(worker.calls) < MOST_TICKETS and not worker.recalling:
+        most = MOST_TICKETS if worker.takes_calls_ahead else 1
+        while self._unsent and worker.ready and len(worker.calls) < most and not worker.recalling:
             call = self._unsent.popleft()
             if call._work and not call._over:
                 context: Context = call._place
@@ -88,7 +94,6 @@ class CallQueue:
             self._drop_made_by(call)
 
     def on_returned(self, calls: list[Call[Any]]) -> None:
-        # Only a cancel recalls, and this one gave up waiting for the answer.
         self._unsent.extendleft(reversed(calls))
 
     def on_ended(self, worker: Worker, ending: Ending) -> None:
@@ -108,6 +113,7 @@ class CallQueue:
         self.stack.clear()
         ended = self._evaluator.ended
         self.resolver.do(ended.set_exception if verdict else ended.set_result, verdict)
+        self.resolver.do(self.snapshots.clear)
         self.resolver.close()
 
     def _is_users(self, call: Call[Any]) -> bool:

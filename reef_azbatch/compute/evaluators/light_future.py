@@ -8,6 +8,8 @@ import threading
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from reef_azbatch.driver.forks import refuse_in_fork
+
 T = TypeVar("T")
 _RLock: Any = type(threading.RLock())
 
@@ -21,6 +23,7 @@ class _Condition(_RLock):  # type: ignore[misc]
         self._sleepers: tuple[Any, ...] = ()
 
     def wait(self, timeout: float | None = None) -> bool:
+        refuse_in_fork()
         sleeper = threading.Lock()
         sleeper.acquire()
         self._sleepers += (sleeper,)
@@ -76,6 +79,7 @@ class LightFuture(Future[T]):
             return True
 
     def _watched(self) -> tuple[list[Any], list[Any]]:
+        refuse_in_fork()
         with self._condition:
             self._watchers = self._watchers or ([], [])
             return self._watchers

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reef_azbatch.compute.evaluators.call import Call, load_error
-from reef_azbatch.protocol.by_value import load_reply
+from reef_azbatch.protocol import by_value
 from reef_azbatch.protocol.calls import Body
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def _resolve(call: Call[Any], outcome: Body | BaseException, failed: bool) -> No
         elif failed:
             error = load_error(outcome)
         else:
-            error, value = None, load_reply(outcome)
+            error, value = None, by_value.load_reply(outcome)
     except Exception as unpickling:
         error = unpickling
     if error is None:

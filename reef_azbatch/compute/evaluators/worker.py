@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from reef_azbatch.compute.evaluators.call import Call, CallMessage, CallProgress, Owner, load_error
-from reef_azbatch.compute.evaluators.functions import Pickled
-from reef_azbatch.compute.evaluators.local_modules import find_source
 from reef_azbatch.compute.evaluators.printer import Printer
+from reef_azbatch.compute.snapshots.deliveries import Deliveries
 from reef_azbatch.core.events import EndReason, Exited
 from reef_azbatch.driver.channel import Channel
 from reef_azbatch.driver.container import Container
@@ -35,7 +34,9 @@ from reef_azbatch.errors import (
 from reef_azbatch.protocol.calls import EXIT_PYTHON_MISMATCH, WORK, Body, Decoder, Kind, header
 from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
 
-FUNCTIONS_KEPT = 64
+# After a cancel that had to ask a node, nothing is sent ahead for this long.
+CANCELLING_SECONDS = 1.0
+OVERRUN_SECONDS = 5.0
 _RESULT = int(Kind.RESULT)  # An enum's members are slow to look up.
 COMMAND = ("python", "-m", "reef_azbatch.node.evaluator", "{}.{}".format(*sys.version_info))
 
@@ -90,7 +91,11 @@ class Worker:
         self._owner = owner
         self._resolver = owner.resolver
         self._numbers = itertools.count(1)
-        self._functions: OrderedDict[bytes, int] = OrderedDict()
+        self._deliveries = Deliveries(self._put)
+        self._cancels_until = 0.0
+        self._deadline: float | None = None  # When the running call's time is up.
+        self._probe = 0
+        self.overran = False
         self._decoder = Decoder()
         self._close_error = b""
         self._printer = Printer()
@@ -103,19 +108,23 @@ class Worker:
     def round_trip(self) -> float:
         return self._channel.round_trip
 
+    @property
+    def takes_calls_ahead(self) -> bool:
+        return not self._cancels_until or time.monotonic() > self._cancels_until
+
     def send(self, call: Call[Any], folder: bytes = b"") -> None:
         work = call._work
         assert work
         ticket = call._ticket = next(self._numbers)
         call._worker = self
         self.calls[ticket] = call
-        function = self._number_of(work.function) if work.function else 0
+        snapshot = self._deliveries.send(work.snapshot) if work.snapshot else 0
         if folder:
             self._put(Kind.FOLDER, ticket, folder)
         if call._checkpoint:
             self._put(Kind.RESUME, ticket, call._checkpoint)
         limit = work.needs.timeout
-        terms = WORK.pack(function, work.context, 0 if limit == math.inf else limit)
+        terms = WORK.pack(snapshot, work.context, 0 if limit == math.inf else limit)
         start = header(work.kind, ticket, WORK.size + work.size) + terms
         if work.size < CHANNEL_CHUNK_BYTES:
             self._channel.send(start + b"".join(work.arguments), ticket)
@@ -135,6 +144,21 @@ class Worker:
         if tickets:
             self.recalling |= tickets
             self._channel.recall(tickets)
+
+    def expect_cancels(self) -> None:
+        """One cancel is seldom alone. With all calls back here, the rest need not ask the node."""
+        self._cancels_until = time.monotonic() + CANCELLING_SECONDS
+        self.recall()
+
+    def check_time_limit(self, now: float) -> None:
+        """The evaluator enforces a limit itself, unless the call has taken over the alarm signal.
+
+        Silence proves nothing, since the driver or its link may have been stopped. But the shim answers a
+        recall only after all that it has had from the evaluator.
+        """
+        if self._deadline and not self._probe and now > self._deadline + OVERRUN_SECONDS:
+            self._probe = next(self._numbers)
+            self._channel.recall([self._probe])
 
     def pass_on(self, call: Call[Any]) -> None:
         """Tell the call what it has been asked, once it is first in line and so will stay here."""
@@ -171,6 +195,9 @@ class Worker:
 
     def on_recalled(self, asked: frozenset[int], taken: frozenset[int]) -> None:
         with self._owner.lock:
+            if self._probe in asked:
+                self.overran = True
+                self.process.stop(0)
             self.recalling -= asked
             returned = []
             for ticket in sorted(asked & self.calls.keys()):
@@ -194,11 +221,15 @@ class Worker:
         if kind == Kind.READY:
             self.ready = True
         elif kind == Kind.FIND_MODULE:
-            self._put(Kind.MODULE, ticket, find_source(bytes(body).decode()))
+            self._put(Kind.MODULE, ticket, self._deliveries.find_module(bytes(body)))
         elif kind == Kind.CLOSE_ERROR:
             self._close_error = bytes(body)
         elif (call := self.calls.get(ticket)) is None:
             pass  # From a thread that a finished call left running.
+        elif kind == Kind.TIMER_STARTED and call._work:
+            self._deadline = time.monotonic() + call._work.needs.timeout
+        elif kind == Kind.TIMER_STOPPED:
+            self._deadline, self._probe = None, 0
         elif kind == Kind.CHECKPOINT:
             call._checkpoint = body
         elif kind == Kind.PROGRESS:
@@ -265,6 +296,8 @@ class Worker:
     def _moved_on(self) -> None:
         if self.calls:
             self._promote()
+        else:
+            self._deliveries.forget_dropped()
         self._owner.on_room(self)
 
     def _promote(self) -> None:
@@ -281,16 +314,6 @@ class Worker:
         if not self.calls:
             self.meter.set(False)
         call._worker = None
-
-    def _number_of(self, function: Pickled) -> int:
-        if number := self._functions.get(function.digest):
-            self._functions.move_to_end(function.digest)
-            return number
-        if len(self._functions) == FUNCTIONS_KEPT:
-            self._put(Kind.FORGET_FUNCTION, self._functions.popitem(last=False)[1])
-        number = self._functions[function.digest] = next(self._numbers)
-        self._put(Kind.FUNCTION, number, function.data)
-        return number
 
     def _put(self, kind: Kind, ticket: int, body: Body = b"") -> None:
         self._channel.send(header(kind, ticket, len(body)))

@@ -7,22 +7,24 @@ import contextlib
 import math
 import numbers
 import os
+import sys
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from reef_azbatch.compute.evaluators.call import Call, Needs, Work, cancel_all
-from reef_azbatch.compute.evaluators.functions import Pickled, pickle_function
 from reef_azbatch.compute.executor.lane import Size
 from reef_azbatch.compute.executor.scheduler import Scheduler
 from reef_azbatch.compute.executor.supervisor import Supervisor
+from reef_azbatch.compute.snapshots.snapshots import Captured, Snapshots
 from reef_azbatch.driver.file_scan import Files, Scanned, scan
+from reef_azbatch.driver.forks import in_fork, refuse_in_fork
 from reef_azbatch.driver.manager import ResourceManager, check_size
 from reef_azbatch.errors import BadInput
-from reef_azbatch.protocol import values
 from reef_azbatch.protocol.calls import Kind
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import parse_count, parse_limit
@@ -41,7 +43,7 @@ class Submitter:
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
         """What cannot be pickled fails the future that this returns."""
-        return self._submit(_try_to_pickle(fn), args, kwargs)
+        return self._submit(self._scheduler.snapshots.take, fn, args, kwargs)
 
     def map(
         self,
@@ -55,25 +57,25 @@ class Submitter:
         if chunksize < 1 or (buffersize is not None and buffersize < 1):
             raise ValueError("chunksize and buffersize must be >= 1.")
         deadline = None if timeout is None else time.monotonic() + timeout
-        function = _try_to_pickle(fn)
-        unsubmitted = (self._submit(function, args, {}) for args in zip(*iterables, strict=False))
+        refuse_in_fork()
+        try:
+            capture = self._scheduler.snapshots.take_once(fn)
+        except Exception as error:
+            capture = partial(_raise, error)
+        unsubmitted = (self._submit(capture, args) for args in zip(*iterables, strict=False))
         return _results(deque(islice(unsubmitted, buffersize)), unsubmitted, deadline)
 
     def resume(self, call: Call[T]) -> Call[T]:
         """Run a suspended or failed call again, from its last checkpoint if it left one."""
         return self._enqueue(call._again(self._scheduler))
 
-    def _submit(
-        self, function: Pickled | Exception, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Call[Any]:
-        if not isinstance(function, Exception):
-            try:
-                work = Work(Kind.CALL, function, values.dump_arguments(args, kwargs), self._needs)
-            except Exception as error:
-                function = error
-            else:
-                return self._enqueue(Call(self._scheduler, work))
-        return self._enqueue(Call(self._scheduler, None), function)
+    def _submit(self, capture: Callable[..., Captured], *call: Any) -> Call[Any]:
+        refuse_in_fork()
+        try:
+            work = Work(Kind.CALL, *capture(*call), self._needs)
+        except Exception as error:
+            return self._enqueue(Call(self._scheduler, None), error)
+        return self._enqueue(Call(self._scheduler, work))
 
     def _enqueue(self, call: Call[T], error: BaseException | None = None) -> Call[T]:
         scheduler, supervisor = self._scheduler, self._supervisor
@@ -104,6 +106,7 @@ class Executor(Submitter, concurrent.futures.Executor):
         max_workers: The most containers at once. By default what the pool holds, or on the embedded
             emulator this machine's cores.
         initializer, initargs: Run in each evaluator before its first call.
+        max_tasks_per_child: After this many calls an evaluator is replaced, in the same container.
         settings, files, env: As for `ResourceManager`.
         cores, memory, gpus: The size of each container, for calls that ask for no more.
         retries: How often a call that kills its evaluator is tried again. Evictions do not count.
@@ -116,6 +119,7 @@ class Executor(Submitter, concurrent.futures.Executor):
         *,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
         settings: Settings | None = None,
         files: Files = (),
         env: Mapping[str, str] | None = None,
@@ -129,10 +133,14 @@ class Executor(Submitter, concurrent.futures.Executor):
             raise BadInput("max_workers must be greater than 0")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        setup = None
+        snapshots, setup = Snapshots(), None
         if initializer:
-            arguments = values.dump_arguments(tuple(initargs), {})
-            setup = Work(Kind.INITIALIZE, pickle_function(initializer), arguments, Needs())
+            setup = Work(Kind.INITIALIZE, *snapshots.take(initializer, tuple(initargs), {}), Needs())
+        calls_each = sys.maxsize
+        if max_tasks_per_child is not None:
+            if not isinstance(max_tasks_per_child, int):
+                raise TypeError("max_tasks_per_child must be an integer")
+            calls_each = parse_count(max_tasks_per_child, "max_tasks_per_child", most=sys.maxsize)
         limit = None if max_workers is None else parse_count(max_workers, "max_workers", most=100_000)
         tries, idle = parse_count(retries, "retries", least=0), parse_limit(idle_timeout, "idle_timeout")
         self._size = Size(**check_size(cores, memory, gpus))
@@ -143,7 +151,7 @@ class Executor(Submitter, concurrent.futures.Executor):
             on_failure.pop_all()
         default = min(fitting, os.cpu_count() or 1) if self.manager.settings.embedded else fitting
         self._max_workers = limit or max(default, 1)
-        self._scheduler = Scheduler(setup, tries)
+        self._scheduler = Scheduler(snapshots, setup, tries, calls_each)
         self._supervisor = Supervisor(self.manager, self._scheduler, self._max_workers, idle)
         # An executor that nobody refers to any more can get no more calls.
         weakref.finalize(self, setattr, self._supervisor, "shutting_down", True)
@@ -194,13 +202,15 @@ class Executor(Submitter, concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """End the job once the calls have ended. Ctrl-C while this waits ends it at once."""
+        if in_fork():
+            return  # The job is the parent's.
         self._supervisor.shut_down(cancel=cancel_futures)
         if wait:
             self._supervisor.wait()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # Ctrl-C reaches a local pool's workers by itself; ours are far away, and billing.
-        if kind is not None and issubclass(kind, KeyboardInterrupt | SystemExit):
+        if kind is not None and issubclass(kind, KeyboardInterrupt | SystemExit) and not in_fork():
             self._supervisor.abandon()
         self.shutdown()
 
@@ -212,11 +222,8 @@ class _WithNeeds(Submitter):
         self._size, self._needs = size, needs
 
 
-def _try_to_pickle(function: Any) -> Pickled | Exception:
-    try:
-        return pickle_function(function)
-    except Exception as error:
-        return error
+def _raise(error: Exception, *_: object) -> NoReturn:
+    raise error.with_traceback(None)
 
 
 def _results(calls: deque[Call[T]], unsubmitted: Iterator[Call[T]], deadline: float | None) -> Iterator[T]:
@@ -227,5 +234,5 @@ def _results(calls: deque[Call[T]], unsubmitted: Iterator[Call[T]], deadline: fl
             calls[0].exception(None if deadline is None else deadline - time.monotonic())
             yield calls.popleft().result()
     finally:
-        if calls:
+        if calls and not in_fork():
             cancel_all(calls)

@@ -20,6 +20,7 @@ from reef_azbatch.compute.evaluators.resolver import Resolver
 from reef_azbatch.compute.evaluators.worker import Ending, Worker
 from reef_azbatch.compute.executor.lane import Lane
 from reef_azbatch.compute.executor.seat import Seat, goes_alone
+from reef_azbatch.compute.snapshots.snapshots import Snapshots
 from reef_azbatch.core.events import Exited
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.launch_spec import LaunchOptions
@@ -40,8 +41,10 @@ MOST_FALSE_STARTS = 3
 
 
 class Scheduler:
-    def __init__(self, initializer: Work | None, retries: int) -> None:
+    def __init__(self, snapshots: Snapshots, initializer: Work | None, retries: int, calls_each: int) -> None:
         self.lock = threading.Condition()
+        self.snapshots = snapshots
+        self._calls_each = calls_each
         self.resolver = Resolver()
         self.lanes: list[Lane] = []
         self.seats: dict[Container, Seat] = {}
@@ -65,7 +68,8 @@ class Scheduler:
     def seat(self, lane: Lane, container: Container, false_starts: int = 0) -> None:
         """Start an evaluator in the container."""
         with contextlib.suppress(ContainerUnavailable):  # Then the fleet is about to hear that it has gone.
-            self.seats[container] = Seat(lane, Worker(container, self, LaunchOptions()), false_starts)
+            worker = Worker(container, self, LaunchOptions())
+            self.seats[container] = Seat(lane, worker, false_starts, calls_left=self._calls_each)
 
     def retire(self, seat: Seat) -> None:
         """Give the container back once it has finished the call that it is running."""
@@ -105,6 +109,9 @@ class Scheduler:
 
     # What workers and calls report.
 
+    def workers(self) -> list[Worker]:
+        return [seat.worker for seat in self.seats.values()]
+
     def withdraw(self, call: Call[Any]) -> None:
         if call._in_backlog:
             call._place.waiting -= 1
@@ -141,6 +148,8 @@ class Scheduler:
         seat.update_pace()
         if seat.leaving and not worker.calls:
             seat.lane.fleet.release(worker.container)
+        elif not seat.calls_left:
+            worker.process.stop()
         while (room := seat.room) > 0 and (lane := self._lane_for(seat)):
             self._send(seat, lane.take())
             while room > 1 and not seat.stalled and (call := lane.first()) and not goes_alone(call):
@@ -175,17 +184,19 @@ class Scheduler:
         elif false_starts == MOST_FALSE_STARTS:
             self.break_with(_broken(f"Evaluators keep dying before their first call. {error}", error))
         self.on_returned(again)
-        if self.broken or seat.leaving or ending.was_stopped:
+        if self.broken or seat.leaving or (ending.was_stopped and seat.calls_left):
             seat.lane.fleet.release(worker.container)
         elif not isinstance(ending.outcome, ContainerLost | LaunchCancelled):
             self.seat(seat.lane, worker.container, false_starts)
+            if successor := self.seats.get(worker.container):
+                successor.taken_at = seat.taken_at
 
     def _judge(self, call: Call[Any], seat: Seat, ending: Ending, blameless: bool) -> BaseException | None:
         """The error that ends the call that was running, or None if it is to run again."""
         assert call._work
         limit, outcome = call._work.needs.timeout, ending.outcome
         if limit != math.inf and (
-            seat.overran or (isinstance(outcome, Exited) and outcome.signal == "SIGALRM")
+            seat.worker.overran or (isinstance(outcome, Exited) and outcome.signal == "SIGALRM")
         ):
             return CallTimeout(f"The call ran past its time limit of {limit:g} s. {ending.error()}")
         call._crashes += not blameless

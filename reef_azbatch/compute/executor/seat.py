@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,7 +42,7 @@ class Seat:
     leaving: bool = False  # It takes no more calls.
     evicted: bool = False
     stalled: bool = False  # Nothing is sent behind its running call.
-    overran: bool = False
+    calls_left: int = sys.maxsize  # Before its evaluator is replaced.
     taken_at: float = field(default_factory=time.monotonic)
     idle_since: float = field(default_factory=time.monotonic)
     # A call with files, and the process that holds those on the node.
@@ -54,7 +55,8 @@ class Seat:
 
     @property
     def is_open(self) -> bool:
-        return self.worker.ready and not (self.leaving or self.initializing or self.filed_call)
+        busy = self.leaving or self.initializing or self.filed_call
+        return self.worker.ready and not busy and self.calls_left > 0
 
     @property
     def is_idle(self) -> bool:
@@ -65,9 +67,9 @@ class Seat:
         """How many more calls it can be sent now."""
         if not self.is_open:
             return 0
-        if self.stalled or self.worker.recalling:
+        if self.stalled or self.worker.recalling or not self.worker.takes_calls_ahead:
             return 0 if self.worker.calls else 1
-        return self.pace.window - len(self.worker.calls)
+        return min(self.pace.window, self.calls_left) - len(self.worker.calls)
 
     def is_slow(self, now: float) -> bool:
         """Whether its running call, or its calls as a whole, take much longer than was expected."""
@@ -76,15 +78,11 @@ class Seat:
             return True
         return held > 1 and now - self.worker.busy_since > max(SLOW_SECONDS, SLOW_FACTOR * usual)
 
-    def is_overdue(self, now: float, slack: float) -> bool:
-        """The evaluator enforces a time limit itself, unless the call has taken over the alarm signal."""
-        work = next((call._work for call in self.worker.calls.values()), None)
-        return work is not None and now - self.worker.busy_since > work.needs.timeout + slack
-
     def note_finished(self) -> None:
         if not self._finished:
             self._counted_at = self.worker.busy_since
         self._finished += 1
+        self.calls_left -= 1
         self.stalled = False
         self.false_starts = 0
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+from reef_azbatch.compute import wait_notices
 from reef_azbatch.compute.evaluators.light_future import release_interrupted
 from reef_azbatch.compute.executor.budget import Budget
 from reef_azbatch.compute.executor.scheduler import Scheduler
@@ -14,7 +15,6 @@ from reef_azbatch.core.events import Event, EvictionNotice, LaunchFailed, Waitin
 from reef_azbatch.driver import exit_hooks
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import JobEnded, LaunchCancelled, ReefError
-from reef_azbatch.units import counted
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +91,7 @@ class Supervisor:
             self._close_error = error
         exit_hooks.unregister(self._at_exit)
         # By now every evaluator's end is among the resolver's chores, and those add the last ones.
+        scheduler.snapshots.clear()
         scheduler.resolver.do(scheduler.resolver.do, self._finished.set)
         scheduler.resolver.do(scheduler.resolver.close)
 
@@ -118,10 +119,13 @@ class Supervisor:
                 if not self.budget.is_served(lane):
                     scheduler.fail_waiting(lane, error)
         match event:
-            case Waiting(count=count, reason=reason, message=message):
+            case Waiting(reason=reason):
                 self.budget.pool_is_full |= reason is WaitReason.POOL_FULL
-                level = logging.WARNING if reason.is_trouble else logging.INFO
-                log.log(level, "Waiting for %s. %s", counted(count, "container"), message)
+                # A worker more or less is no news while others get through the calls.
+                if reason.is_trouble or not scheduler.seats:
+                    wait_notices.tell(event)
+                else:
+                    log.info("%s", wait_notices.describe(event))
             case EvictionNotice(container=container) if seat := scheduler.seats.get(container):
                 seat.evicted = True
                 seat.worker.evacuate()
@@ -138,9 +142,7 @@ class Supervisor:
         for seat in scheduler.seats.values():
             if seat.is_slow(now):
                 scheduler.hold_back(seat)
-            elif seat.is_overdue(now, self._manager.settings.shim_timeout):
-                seat.overran = True
-                seat.worker.process.stop(0)
+            seat.worker.check_time_limit(now)
         scheduler.feed_idle()
         self.budget.balance(now)
 

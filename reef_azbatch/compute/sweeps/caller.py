@@ -1,7 +1,6 @@
 """Calls a sweep's function for each missing input, on an Executor."""
 
 import pickle
-import sys
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reef_azbatch.compute.executor.pool import Executor
+from reef_azbatch.compute.snapshots import own_modules
 from reef_azbatch.compute.sweeps import launch
 from reef_azbatch.compute.sweeps.items import Item, ItemList
 from reef_azbatch.compute.sweeps.ledger import Ledger, Shelf
@@ -44,8 +44,7 @@ def call_each(
     recorder: Recorder,
     watcher: Watcher,
 ) -> None:
-    # Last, so that none of the user's modules can stand in for one that this driver needs.
-    sys.path.append(str(inputs / launch.NEIGHBOURS))
+    own_modules.SEARCHED_FIRST.append(str(inputs / launch.NEIGHBOURS))
     function = _remote((inputs / launch.FUNCTION).read_bytes())
     fresh = _missing(inputs, items, recorder.ledger)
     with Executor(plan.containers, settings=settings, files=files, env=plan.env, **plan.size) as pool:
@@ -126,18 +125,15 @@ def _remote(pickled: bytes) -> Callable[[bytes], Reply]:
     loaded: list[Callable[[Any], Any]] = []
 
     def call(argument: bytes) -> Reply:
-        import contextlib
-
+        from reef_azbatch.node.evaluator.script import load_in_script
         from reef_azbatch.protocol import values
 
         try:
             if not loaded:
-                loaded.append(pickle.loads(pickled))
-            return True, values.dump(loaded[0](pickle.loads(argument))), "It returned.", ""
+                loaded.append(load_in_script(pickled))
+            return True, values.dump(loaded[0](load_in_script(argument))), "It returned.", ""
         except (Exception, SystemExit) as error:
             message, trace = "".join(traceback.format_exception_only(error)).strip(), traceback.format_exc()
-            with contextlib.suppress(Exception):
-                return False, values.dump(error), message, trace
-            return False, b"", message, trace
+            return False, values.dump_exception(error), message, trace
 
     return call

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import pickle
 import queue
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from reef_azbatch.protocol import by_value, values
 from reef_azbatch.protocol.calls import Body, Kind
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class RunningCall:
         self._context: Context | None = None
         self._messages: queue.SimpleQueue[Body | None] = queue.SimpleQueue()
         self._stop_requested = False
-        self._hook_error: BaseException | None = None
+        self._unwind: Unwind | None = None  # Due to be raised on the main thread.
         self._on_suspend: Callable[[], Any] | None = None
         self._on_stop: Callable[[], Any] | None = None
         self._listening = False
@@ -68,7 +68,7 @@ class RunningCall:
     def receive(self, timeout: float | None = None) -> Any:
         """The next message from `Call.send`. Raises TimeoutError if none comes in time."""
         try:
-            return pickle.loads(self._messages.get(timeout=timeout) or b"")
+            return by_value.load_reply(self._messages.get(timeout=timeout) or b"")
         except queue.Empty:
             raise TimeoutError(f"No message came within {timeout:g} s.") from None
 
@@ -78,7 +78,8 @@ class RunningCall:
 
     def checkpoint(self, state: Any) -> None:
         """Leave `state` with the driver, for a later run to resume from. May end this run, if asked to."""
-        self._wire.send_value(Kind.CHECKPOINT, self._ticket, state)
+        # With its classes by value, since the evaluator that resumes from it may not have them.
+        self._wire.send(Kind.CHECKPOINT, self._ticket, *values.dump_parts(state, by_value.Pickler))
         if self.suspend_requested and threading.current_thread() is threading.main_thread():
             raise Unwind(Kind.SUSPENDED)
 
@@ -102,17 +103,17 @@ class RunningCall:
     def _pass_messages(self, hook: Callable[[Any], Any]) -> None:
         try:
             while (message := self._messages.get()) is not None:
-                hook(pickle.loads(message))
+                hook(by_value.load_reply(message))
         except BaseException as error:
-            self._hook_error = error
-            self._wire.interrupt()
+            self._unwind = Unwind(Kind.ERROR, error)
+            self._wire.interrupts.send()
 
     def _check(self) -> None:
         """On the main thread, between any two steps of the call: end it if that has been asked for."""
+        if unwind := self._unwind:
+            self._unwind = None
+            raise unwind
         try:
-            if self._hook_error:
-                error, self._hook_error = self._hook_error, None
-                raise error
             if self._stop_requested:
                 self._stop_requested = False
                 if self._on_stop:

@@ -5,9 +5,10 @@ import threading
 import traceback
 from dataclasses import dataclass
 
+from reef_azbatch.node.evaluator import script
+from reef_azbatch.node.evaluator.chunks import Chunk
 from reef_azbatch.node.evaluator.current import RunningCall
 from reef_azbatch.node.evaluator.imports import DriverFinder
-from reef_azbatch.node.evaluator.script import Function
 from reef_azbatch.node.evaluator.wire import Wire
 from reef_azbatch.protocol.calls import WORK, Body, Kind
 
@@ -16,7 +17,7 @@ from reef_azbatch.protocol.calls import WORK, Body, Kind
 class Work:
     call: RunningCall
     kind: int = 0
-    function: Function | None = None
+    snapshot: script.Snapshot | None = None
     context: int = 0
     time_limit: float = 0.0
     arguments: Body = b""
@@ -28,7 +29,8 @@ class Intake:
     def __init__(self, wire: Wire, finder: DriverFinder) -> None:
         self._wire = wire
         self._finder = finder
-        self._functions: dict[int, Function] = {}
+        self._snapshots: dict[int, script.Snapshot] = {}
+        self._chunks: dict[int, Chunk] = {}
         self._work: dict[int, Work] = {}
         self._arrived = threading.Condition(threading.Lock())
         threading.Thread(target=self._read, name="reef-azbatch-intake", daemon=True).start()
@@ -60,14 +62,18 @@ class Intake:
         match kind:
             case Kind.CALL | Kind.INITIALIZE | Kind.PUSH | Kind.POP:
                 work = self._entry(ticket)
-                function, work.context, work.time_limit = WORK.unpack_from(body)
-                work.function = self._functions.get(function)
+                snapshot, work.context, work.time_limit = WORK.unpack_from(body)
+                work.snapshot = self._snapshots.get(snapshot)
                 work.arguments = memoryview(body)[WORK.size :]
                 work.kind = kind
-            case Kind.FUNCTION:
-                self._functions[ticket] = Function(body)
-            case Kind.FORGET_FUNCTION:
-                del self._functions[ticket]
+            case Kind.CHUNK:
+                self._chunks[ticket] = Chunk(body)
+            case Kind.SNAPSHOT:
+                self._snapshots[ticket] = script.Snapshot(body, self._chunks)
+            case Kind.FORGET:
+                self._chunks.pop(ticket, None)
+                self._snapshots.pop(ticket, None)
+                script.forget(ticket)
             case Kind.FOLDER:
                 self._entry(ticket).folder = body
             case Kind.RESUME:
@@ -80,10 +86,10 @@ class Intake:
                 found.call._messages.put(body)
             case Kind.STOP if found := self._work.get(ticket):
                 found.call._stop_requested = True
-                self._wire.interrupt()
+                self._wire.interrupts.send()
             case Kind.SUSPEND if found := self._work.get(ticket):
                 found.call.suspend_requested = True
-                self._wire.interrupt()
+                self._wire.interrupts.send()
 
     def _entry(self, ticket: int) -> Work:
         if ticket not in self._work:

@@ -3,16 +3,18 @@
 import contextlib
 import faulthandler
 import os
+import pickle
 import signal
 import sys
+from types import FrameType
 from typing import Any, NoReturn
 
 from reef_azbatch.node.evaluator.contexts import Context, Contexts
 from reef_azbatch.node.evaluator.current import RunningCall, Unwind
 from reef_azbatch.node.evaluator.imports import DriverFinder
 from reef_azbatch.node.evaluator.intake import Intake, Work
-from reef_azbatch.node.evaluator.script import Script
-from reef_azbatch.node.evaluator.wire import INTERRUPT, Wire
+from reef_azbatch.node.evaluator.script import Script, load_in_script
+from reef_azbatch.node.evaluator.wire import Wire
 from reef_azbatch.protocol import values
 from reef_azbatch.protocol.calls import Kind
 
@@ -25,10 +27,9 @@ class Runner:
     def __init__(self) -> None:
         self._wire = Wire()
         finder = DriverFinder(self._wire)
-        sys.meta_path.append(finder)
         self._intake = Intake(self._wire, finder)
         self._contexts = Contexts()
-        self._script = Script()
+        self._script = Script(finder)
         self._home = os.getcwd()
         self._interruptible: RunningCall | None = None
         self._waiting = False
@@ -38,7 +39,8 @@ class Runner:
         faulthandler.enable()
         # The time limit's alarm ends even a call that is deep in C, and first prints where it was.
         faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)
-        signal.signal(INTERRUPT, self._on_interrupt)
+        self._wire.interrupts.start(self._on_interrupt)
+        sys.unraisablehook = self._on_unraisable
         signal.signal(signal.SIGTERM, self._on_terminate)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
         self._wire.send(Kind.READY, 0)
@@ -80,42 +82,60 @@ class Runner:
         if work.kind == Kind.POP:
             return self._contexts.pop(context, self._on_closing)
         try:
-            self._interruptible = call
-            call._stop_requested |= self._closing
-            if call._stop_requested:
-                call._check()
-            if work.folder:
-                os.chdir(bytes(work.folder))
-            assert work.function
-            function = self._script.load_function(work.function)
-            args, kwargs = self._script.load_value(work.arguments)
-            call.resumed_from = self._script.load_value(work.checkpoint) if work.checkpoint else None
-            work.arguments = work.checkpoint = b""
-            if work.time_limit:
-                signal.setitimer(signal.ITIMER_REAL, work.time_limit)
-            if work.kind == Kind.PUSH:
-                return self._contexts.push(ticket, context, function, args, kwargs)
-            result = context.call(function, args, kwargs)
-            if work.kind == Kind.CALL:
-                return result
-            self._script.note_initializer(work.function)
-            return None
-        finally:
+            try:
+                self._interruptible = call
+                return self._call(ticket, work, context)
+            finally:
+                self._interruptible = None
+        finally:  # Apart, so that an interrupt in the last moment cannot skip it.
             self._interruptible = None
             if work.time_limit:
                 signal.setitimer(signal.ITIMER_REAL, 0)
+                self._wire.send(Kind.TIMER_STOPPED, ticket)
             if work.folder:
                 os.chdir(self._home)
+
+    def _call(self, ticket: int, work: Work, context: Context) -> Any:
+        call = work.call
+        call._stop_requested |= self._closing
+        if call._stop_requested:
+            call._check()
+        if work.folder:
+            os.chdir(bytes(work.folder))
+        assert work.snapshot
+        function = self._script.function_of(work.snapshot)
+        args, kwargs = pickle.loads(work.arguments)
+        call.resumed_from = load_in_script(work.checkpoint) if work.checkpoint else None
+        work.arguments = work.checkpoint = b""
+        if work.time_limit:
+            self._wire.send(Kind.TIMER_STARTED, ticket)
+            signal.setitimer(signal.ITIMER_REAL, work.time_limit)
+        if work.kind == Kind.PUSH:
+            return self._contexts.push(ticket, context, function, args, kwargs)
+        result = context.call(function, args, kwargs)
+        if call._unwind:
+            raise call._unwind
+        return result if work.kind == Kind.CALL else None
 
     def _on_closing(self, context: Context) -> None:
         assert RunningCall.current
         RunningCall.current._context = context
 
-    def _on_interrupt(self, *_: object) -> None:
-        if self._interruptible and not self._wire.defer_interrupt():
+    def _on_interrupt(self, frame: FrameType | None) -> None:
+        if frame and frame.f_code is self._on_unraisable.__code__:
+            self._wire.interrupts.send()  # There it would be swallowed for good.
+        elif self._interruptible and not self._wire.defer_interrupt():
             self._interruptible._check()
 
-    def _on_terminate(self, *_: object) -> None:
+    def _on_unraisable(self, report: Any) -> None:
+        """An interrupt that lands in a finalizer or a weak reference's callback would end only that."""
+        if isinstance(report.exc_value, Unwind) and RunningCall.current:
+            RunningCall.current._unwind = report.exc_value
+            self._wire.interrupts.send()
+        else:
+            sys.__unraisablehook__(report)
+
+    def _on_terminate(self, _: int, frame: FrameType | None) -> None:
         """Stop the running call, close the contexts, and only then die of the signal."""
         if self._closing:
             return
@@ -124,7 +144,7 @@ class Runner:
             raise _Closing
         if self._interruptible:
             self._interruptible._stop_requested = True
-            self._on_interrupt()
+            self._on_interrupt(frame)
 
     def _close(self) -> NoReturn:
         RunningCall.current = RunningCall(0, self._wire)

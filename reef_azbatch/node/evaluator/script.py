@@ -1,121 +1,170 @@
-"""The driver's script, as far as it has come here: functions and classes that travelled by value.
+"""The driver's script, as far as it has come here, and the steps that bring it up to date.
 
-Each pickle brings its own copy of the globals. A class, though, exists once, and each pickle that holds it
-overwrites its attributes and methods. So a function that is kept must put its own back before it runs again.
+Its functions, classes, closure cells and namespaces exist once each, and are called holders. A snapshot says
+which value each of their attributes had on the driver. An attribute is set only if that differs from the
+last value that the driver gave it, so what calls have done to it otherwise stays.
 """
 
-import functools
+import contextlib
+import marshal
+import pickle
 import sys
 import weakref
-from collections.abc import Callable
-from types import FunctionType
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
-from reef_azbatch.protocol import by_value
-from reef_azbatch.protocol.calls import Body
+from reef_azbatch.node.evaluator.chunks import Chunk
+from reef_azbatch.node.evaluator.imports import DriverFinder
+from reef_azbatch.protocol import by_value, values
+from reef_azbatch.protocol.calls import CACHE, MAKE, SUBMODULES, Recipe
+
+_UNSHARED = (str, bytes, tuple)
 
 
-class Definitions:
-    """What one pickle defined."""
+class _Value:
+    """With the objects in it, by their number in its pickle, for other values to link to."""
 
-    def __init__(self) -> None:
-        self.classes: dict[type, dict[str, Any]] = {}
-        self.names: dict[str, Any] = {}
+    def __init__(self, content: Any, objects: dict[int, Any], links: list["_Value"]) -> None:
+        self.content, self.objects, self.links = content, objects, links
 
 
-class Function:
-    """Unpickled at its first call, where a failure has a future to go to."""
+class _Holder:
+    def __init__(self, content: Any) -> None:
+        self.content = content
+        self.given: dict[str, _Value] = {}
 
-    def __init__(self, pickled: Body) -> None:
-        self.pickled = pickled
-        self.loaded: Any = None
-        self.definitions = Definitions()
-        # The globals of each module that came by value, such as the user's script.
-        self.namespaces: list[dict[str, Any]] = []
+
+_holders: dict[int, _Holder] = {}
+
+
+class Snapshot:
+    """It is carried out at its first call, where a failure has a future to go to."""
+
+    def __init__(self, pickled: by_value.Buffer, chunks: dict[int, Chunk]) -> None:
+        self.recipe: Recipe = pickle.loads(pickled)
+        named = (self.recipe.modules, self.recipe.function, *(step[3] for step in self.recipe.steps))
+        self.chunks = {number: chunks[number] for numbers in named for number in numbers}
+        self.function: Any = None
+
+    def read(self, numbers: Sequence[int]) -> by_value.Unpickler:
+        return by_value.Unpickler([self.chunks[number].read() for number in numbers])
 
 
 class Script:
-    def __init__(self) -> None:
-        self._initialized: dict[str, dict[str, Any]] = {}
-        self._initialized_classes: set[type] = set()
-        self._in_force: Definitions | None = None
-        self._owners: weakref.WeakKeyDictionary[type, weakref.ref[Definitions]] = weakref.WeakKeyDictionary()
+    def __init__(self, finder: DriverFinder) -> None:
+        self._finder = finder
+        self._modules: tuple[int, ...] = ()
+        self._in_force: Snapshot | None = None
+        self._values: weakref.WeakValueDictionary[int, _Value] = weakref.WeakValueDictionary()
+        # Two numbers name one holder when a call that another evaluator began is resumed here.
+        self._holders_by_id: weakref.WeakValueDictionary[int, _Holder] = weakref.WeakValueDictionary()
+        self._launcher = sys.modules["__main__"]
+        script = ModuleType("__main__")
+        script.__spec__ = self._launcher.__spec__  # So that multiprocessing looks for no script to run.
+        sys.modules.update(dict.fromkeys(by_value.SCRIPT_NAMES, script))
 
-    def load_function(self, function: Function) -> Any:
-        if function.pickled:
-            self._unpickle(function)
-        if function.definitions is not self._in_force:
-            self._enforce(function.definitions)
-        return function.loaded
+    def function_of(self, snapshot: Snapshot) -> Any:
+        if snapshot is not self._in_force:
+            self._in_force = None
+            self._update_modules(snapshot)
+            self._follow(snapshot)
+            self._in_force, snapshot.function = snapshot, None
+        if not snapshot.recipe.keep:
+            return snapshot.read(snapshot.recipe.function).load()
+        if snapshot.function is None:
+            snapshot.function = snapshot.read(snapshot.recipe.function).load()
+        return snapshot.function
 
-    def load_value(self, pickled: Body) -> Any:
-        return by_value.load(pickled, self._hooks)
+    def _update_modules(self, snapshot: Snapshot) -> None:
+        if (numbers := snapshot.recipe.modules) != self._modules:
+            self._modules = ()
+            for module in self._finder.update(snapshot.read(numbers).load()):
+                if holder := self._holders_by_id.get(id(module)):
+                    holder.given.clear()
+            self._modules = numbers
 
-    def note_initializer(self, function: Function) -> None:
-        """Its globals and classes override those of all that comes later."""
-        self._initialized = {namespace.get("__name__", ""): namespace for namespace in function.namespaces}
-        self._initialized_classes = set(function.definitions.classes)
-
-    def _unpickle(self, function: Function) -> None:
-        definitions = Definitions()
-        unpickler = by_value.Unpickler(function.pickled, self._hooks(definitions))
-        loaded, namespaces, keep = unpickler.load(), unpickler.load(), unpickler.load()
-        if function.loaded is not None and type(loaded) is functools.partial and _is_function(loaded.func):
-            # Its arguments are fresh for each call, but what its function has cached in globals stays.
-            function.loaded = functools.partial(function.loaded.func, *loaded.args, **loaded.keywords)
-        else:
-            function.loaded, function.namespaces, function.definitions = loaded, namespaces, definitions
-        if keep:
-            function.pickled = b""
-
-    def _hooks(self, definitions: Definitions | None = None) -> by_value.Hooks:
-        definitions = definitions or Definitions()
-        self._in_force = None
-        return {
-            "_function_setstate": functools.partial(self._fill_function, definitions),
-            "_class_setstate": functools.partial(self._fill_class, definitions),
-        }
-
-    def _fill_function(
-        self, definitions: Definitions, fill: Callable[..., Any], new: Any, state: Any
-    ) -> None:
-        fill(new, state)
-        new.__globals__.update(self._initialized.get(new.__globals__.get("__name__"), ()))
-        _publish(definitions, new)
-
-    def _fill_class(self, definitions: Definitions, fill: Callable[..., Any], cls: type, state: Any) -> None:
-        if cls in self._initialized_classes:
-            return
-        self._take_over(cls, definitions)
-        fill(cls, state)
-        definitions.classes[cls] = {name: value for name, value in state[0].items() if name != "_abc_impl"}
-        _publish(definitions, cls)
-
-    def _enforce(self, definitions: Definitions) -> None:
-        for cls, attributes in definitions.classes.items():
-            if self._take_over(cls, definitions):
-                for name, value in attributes.items():
-                    setattr(cls, name, value)
-        vars(sys.modules["__main__"]).update(definitions.names)
-        self._in_force = definitions
-
-    def _take_over(self, cls: type, definitions: Definitions) -> bool:
-        """False if they had the class already. Otherwise its last owner keeps what its calls made of it."""
-        last = self._owners[cls]() if cls in self._owners else None
-        if last is definitions:
-            return False
-        if last and (attributes := last.classes.get(cls)):
-            attributes.update({name: value for name, value in vars(cls).items() if name in attributes})
-        self._owners[cls] = weakref.ref(definitions)
-        return True
+    def _follow(self, snapshot: Snapshot) -> None:
+        loaded: dict[int, _Value] = {}
+        for target, name, number, chunks, links in snapshot.recipe.steps:
+            if name == MAKE:
+                if number not in _holders:
+                    made = snapshot.read(chunks).load()
+                    _holders[number] = self._holders_by_id.setdefault(id(made), _Holder(made))
+                continue
+            if (value := self._values.get(number)) is None:
+                linked = [loaded[link] for link in links]
+                value = _load(snapshot.read(chunks), linked) if chunks else _Value(None, {}, [])
+                self._values[number] = value
+            loaded[number] = value
+            if target and (holder := _holders[target]).given.get(name) is not value:
+                if chunks:
+                    _set(holder.content, name, value.content)
+                else:
+                    with contextlib.suppress(AttributeError):
+                        delattr(holder.content, name)
+                holder.given[name] = value
 
 
-def _is_function(value: Any) -> bool:
-    return isinstance(value, FunctionType | by_value.CACHED_FUNCTION)
+def forget(number: int) -> None:
+    _holders.pop(number, None)
 
 
-def _publish(definitions: Definitions, defined: Any) -> None:
-    """A call's own `pickle` and `multiprocessing` look for the script's definitions by name."""
-    if defined.__module__ == "__main__" and defined.__qualname__.isidentifier():
-        definitions.names[defined.__qualname__] = defined
-        setattr(sys.modules["__main__"], defined.__qualname__, defined)
+def load_in_script(pickled: by_value.Buffer) -> Any:
+    """For a pickle that stands by itself, and so brings its own copy of the script's definitions."""
+    return by_value.load_reply(pickled, vars(sys.modules["__main__"]))
+
+
+def _load(unpickler: by_value.Unpickler, links: list[_Value]) -> _Value:
+    unpickler.persistent_load = lambda place: links[place[0]].objects[place[1]]  # type: ignore[method-assign]
+    content, memo = unpickler.load(), unpickler.memo.copy()
+    return _Value(content, {key: found for key, found in memo.items() if type(found) not in _UNSHARED}, links)
+
+
+def _set(holder: Any, name: str, value: Any) -> None:
+    if name == CACHE:
+        holder.cache_clear()
+    elif name == "_abc_impl":
+        for subclass in value:
+            holder.register(subclass)
+    elif name != SUBMODULES:  # Loading those has imported them.
+        setattr(holder, name, value)
+
+
+# The driver's pickles call the rest.
+
+
+def holder(number: int) -> Any:
+    return _holders[number].content
+
+
+def make_namespace(is_script: bool, facts: dict[str, Any]) -> ModuleType:
+    namespace = sys.modules["__main__"] if is_script else ModuleType("")
+    vars(namespace).update(facts, __builtins__=__builtins__)
+    return namespace
+
+
+def make_function(code: bytes, namespace: ModuleType, cells: tuple[Any, ...], facts: dict[str, Any]) -> Any:
+    function = FunctionType(marshal.loads(code), vars(namespace), None, None, cells)
+    for name, value in facts.items():
+        setattr(function, name, value)
+    return function
+
+
+def make_class(make: Callable[..., type], arguments: tuple[Any, ...], ancestors: list[type]) -> type:
+    with _without_hooks(ancestors):
+        cls = make(*arguments)
+    values.DRIVERS_CLASSES[id(cls)] = cls
+    return cls
+
+
+@contextlib.contextmanager
+def _without_hooks(ancestors: list[type]) -> Iterator[None]:
+    """The script's hooks ran when the driver made the class, and what they did comes with the snapshot."""
+    with contextlib.ExitStack() as stack:
+        for cls in ancestors:
+            for name in ("__new__", "__init__") if issubclass(cls, type) else ("__init_subclass__",):
+                if id(cls) in values.DRIVERS_CLASSES and name in vars(cls):
+                    stack.callback(type.__setattr__, cls, name, vars(cls)[name])
+                    type.__delattr__(cls, name)
+        yield

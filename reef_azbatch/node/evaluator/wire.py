@@ -1,8 +1,7 @@
-"""The evaluator's end of its channel, and the signal by which the driver interrupts a call."""
+"""The evaluator's end of its channel."""
 
 import os
 import select
-import signal
 import socket
 import sys
 import threading
@@ -10,12 +9,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from reef_azbatch.node.evaluator.interrupts import Interrupts
 from reef_azbatch.protocol import values
 from reef_azbatch.protocol.calls import Decoder, Kind, Packet, header
 from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES, CHANNEL_VARIABLE, TICKET_BYTES
-
-# Ignored by default and hardly ever used, so it gets in nobody's way.
-INTERRUPT = signal.SIGURG
 
 
 class Wire:
@@ -31,6 +28,7 @@ class Wire:
         self._writing = threading.Lock()
         self._main_is_writing = False
         self._interrupt_deferred = False
+        self.interrupts = Interrupts()
 
     def next_ticket(self) -> int:
         while True:
@@ -73,10 +71,7 @@ class Wire:
                 self._main_is_writing = False
                 if self._interrupt_deferred:
                     self._interrupt_deferred = False
-                    self.interrupt()
-
-    def interrupt(self) -> None:
-        signal.pthread_kill(self._main, INTERRUPT)
+                    self.interrupts.send()
 
     def defer_interrupt(self) -> bool:
         """For a signal handler: an exception now would leave half a packet on the channel."""

@@ -1,0 +1,172 @@
+"""The user's own modules: those that no installer put there. Nothing is imported to find them."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import pickle
+import site
+import sys
+import sysconfig
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reef_azbatch.protocol.by_value import SCRIPT_NAMES
+from reef_azbatch.protocol.calls import Modules
+
+_NEVER = {*SCRIPT_NAMES, "reef_azbatch", "__pycache__"}
+# Folders that evaluators search before all else. A sweep's driver keeps the user's modules off its own path.
+SEARCHED_FIRST: list[str] = []
+
+
+class Source(NamedTuple):
+    text: bytes
+    origin: str | None  # None for a folder without __init__.py.
+    is_package: bool
+
+
+class _Imported(NamedTuple):
+    module: Any
+    spec: ModuleSpec
+    version: tuple[int, bytes]
+
+
+class OwnModules:
+    """Each source is read once for each import or reload, so a later edit reaches no evaluator by itself."""
+
+    def __init__(self) -> None:
+        self.listing = Modules(frozenset(), {})
+        self.imported: dict[str, _Imported] = {}
+        self.reloads = 0
+        self._sources: dict[tuple[str, bytes], Source] = {}
+        self._count = 0
+        self._path: list[str] = []
+        self._others: dict[str, Any] = {}
+
+    def update(self) -> bool:
+        """Returns whether anything has been imported or reloaded, and is quick if not."""
+        modules = sys.modules
+        if len(modules) == self._count and sys.path == self._path:
+            for name, (module, spec, _) in self.imported.items():
+                if modules.get(name, module) is not module or module.__spec__ is not spec:
+                    break
+            else:
+                return False
+        self._count, self._path = len(modules), list(sys.path)
+        for name, module in list(modules.items()):
+            if self._others.get(name) is not module:
+                self._look_at(name, module)
+        names = {name.partition(".")[0] for name in self.imported}
+        for folder in (*SEARCHED_FIRST, *filter(_holds_own_modules, self._path)):
+            with contextlib.suppress(OSError):
+                names.update(name.removesuffix(".py") for name in os.listdir(folder or "."))
+        versions = {name: imported.version for name, imported in self.imported.items()}
+        listing = Modules(frozenset(filter(str.isidentifier, names - _NEVER)), versions)
+        if listing != self.listing:
+            self.listing = listing
+        return True
+
+    def text_of(self, name: str) -> bytes:
+        return self._sources[name, self.imported[name].version[1]].text
+
+    def answer(self, question: bytes) -> bytes:
+        """A pickled `Source`, or nothing: installed packages are left to `requirements`."""
+        name, version = pickle.loads(question)
+        source = self._sources.get((name, version))
+        if source is None and all(map(str.isidentifier, name.split("."))) and (source := _read(_find(name))):
+            self._sources[name, version] = source
+        return pickle.dumps(tuple(source)) if source else b""
+
+    def _look_at(self, name: str, module: Any) -> None:
+        spec, known = _spec_of(module), self.imported.get(name)
+        if known and known.module is module and known.spec is spec:
+            return
+        source = None
+        if spec and spec.name == name and name.partition(".")[0] not in _NEVER and not _is_shadowed(name):
+            with contextlib.suppress(KeyError):  # A folder's search path needs its parent, which may be gone.
+                source = _read(spec) if _holds_own_modules(_root_of(spec)) else None
+        if spec and source:
+            self.reloads += known is not None
+            version = known.version[0] + 1 if known else 1, importlib.util.source_hash(source.text)
+            self._sources[name, version[1]] = source
+            self.imported.pop(name, None)  # Evaluators reload in this order.
+            self.imported[name] = _Imported(module, spec, version)
+        else:
+            self._others[name] = module
+            self.imported.pop(name, None)
+
+
+def _spec_of(module: Any) -> ModuleSpec | None:
+    """Without waking a module that loads lazily."""
+    with contextlib.suppress(AttributeError):
+        if isinstance(spec := object.__getattribute__(module, "__dict__").get("__spec__"), ModuleSpec):
+            return spec
+    return None
+
+
+def _root_of(spec: ModuleSpec) -> str:
+    """The entry of `sys.path` under which it would be found."""
+    folders = spec.submodule_search_locations
+    place = next(iter(folders), "") if folders is not None else spec.origin or ""
+    for _ in spec.name.split("."):
+        place = os.path.dirname(place)
+    return place if spec.has_location or folders else sysconfig.get_path("stdlib")
+
+
+@functools.cache
+def _installed_folders() -> list[Path]:
+    paths = sysconfig.get_paths()
+    folders = [
+        *(paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+    ]
+    return [Path(folder).resolve() for folder in (*folders, site.getusersitepackages())]
+
+
+def is_installed(path: str) -> bool:
+    real = Path(path).resolve()
+    return "site-packages" in real.parts or any(map(real.is_relative_to, _installed_folders()))
+
+
+@functools.cache
+def _holds_own_modules(folder: str) -> bool:
+    """Not so a folder that `pip install --target` has filled, unless the script is there too."""
+    if is_installed(folder):
+        return False
+    return folder in ("", *sys.path[:1]) or not any(Path(folder).glob("*.dist-info"))
+
+
+def _is_shadowed(name: str) -> bool:
+    found = PathFinder.find_spec(name.partition(".")[0], SEARCHED_FIRST) if SEARCHED_FIRST else None
+    return found is not None
+
+
+def _find(name: str) -> ModuleSpec | None:
+    parent, _, last = name.rpartition(".")
+    if _is_shadowed(name):
+        if not parent:
+            return PathFinder.find_spec(name, SEARCHED_FIRST)
+    elif name in sys.modules:
+        return _spec_of(sys.modules[name])
+    elif not parent:
+        return importlib.util.find_spec(name)
+    package = _find(parent)
+    if package is None or not package.submodule_search_locations:
+        return None
+    # By its last name alone, since a folder without __init__.py would otherwise need its parent imported.
+    return PathFinder.find_spec(last, list(package.submodule_search_locations))
+
+
+def _read(spec: ModuleSpec | None) -> Source | None:
+    if spec is None:
+        return None
+    folders = spec.submodule_search_locations
+    if spec.origin is None and folders:
+        return None if any(map(is_installed, folders)) else Source(b"", None, True)
+    if not spec.origin or not spec.origin.endswith(".py") or is_installed(spec.origin):
+        return None
+    try:
+        return Source(Path(spec.origin).read_bytes(), spec.origin, folders is not None)
+    except OSError:
+        return None

@@ -1,0 +1,49 @@
+"""Makes the main thread run its signal handlers, wherever a call has taken it.
+
+One signal is not enough. Python only notes it, and if it lands just before a blocking system call, nothing
+wakes the thread to act on the note. So it is sent again until the handler has run.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+# Ignored by default and hardly ever used, so it gets in nobody's way.
+INTERRUPT = signal.SIGURG
+_ASKED = b"\0"  # On the pipe, among the numbers of signals.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.5
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self._main = threading.get_ident()
+        self._answered = False
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+
+    def start(self, handler: Callable[[FrameType | None], None]) -> None:
+        def answer(_: int, frame: FrameType | None) -> None:
+            self._answered = True
+            handler(frame)
+
+        signal.signal(INTERRUPT, answer)
+        signal.set_wakeup_fd(
+            self._writer, warn_on_full_buffer=False
+        )  # SIGTERM can be missed in the same way.
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+        threading.Thread(target=self._insist, name="reef-azbatch-interrupts", daemon=True).start()
+
+    def send(self) -> None:
+        os.write(self._writer, _ASKED)
+
+    def _insist(self) -> None:
+        while reasons := os.read(self._reader, 4096):
+            if _ASKED in reasons or signal.SIGTERM in reasons:
+                self._answered, pause = False, _FIRST_PAUSE_SECONDS
+                while not self._answered:
+                    signal.pthread_kill(self._main, INTERRUPT)
+                    time.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,407 @@
+"""A call sees what it would see locally, and what it raises comes back as it was."""
+
+import contextlib
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from driving import PATIENCE, variables
+
+from reef_azbatch.testing import BatchEmulator
+
+PRELUDE = """
+import contextlib, functools, importlib, os, pathlib, sys
+from reef_azbatch import Allocated, Evaluator, Executor, ResourceManager, Sweep
+
+@contextlib.contextmanager
+def evaluator():
+    with ResourceManager() as manager:
+        manager.request(1)
+        with Evaluator(next(e.container for e in manager.events() if isinstance(e, Allocated))) as made:
+            yield made
+
+def run(*call):
+    return pool.submit(*call).result()
+
+def swept(function, inputs):
+    sweep = Sweep.start(function, inputs, max_workers=2, send_keys=True)
+    sweep.wait()
+    return list(sweep.results())
+
+def looped(function, inputs):
+    import joblib, reef_azbatch.integrations.joblib
+    with joblib.parallel_config(backend="azbatch", n_jobs=2):
+        return joblib.Parallel()(map(joblib.delayed(function), inputs))
+"""
+slow = pytest.mark.slow
+EITHER = pytest.mark.parametrize("opener", ["Executor(1)", pytest.param("evaluator()", marks=slow)])
+
+
+@pytest.fixture(scope="module")
+def account(tmp_path_factory):
+    with contextlib.closing(BatchEmulator(tmp_path_factory.mktemp("results"))) as emulator:
+        yield emulator.settings
+
+
+@pytest.fixture
+def passes(account):
+    """Runs a script, with these modules beside it, whose own assertions must hold."""
+
+    def run(text, settings=None, **modules):
+        for name, source in {"main": PRELUDE + textwrap.dedent(text), **modules}.items():
+            path = Path("app", f"{name}.py")
+            path.parent.mkdir(exist_ok=True, parents=True)
+            path.write_text(textwrap.dedent(source))
+        env = variables(account.replace(**settings or {})) | {"PYTHONDONTWRITEBYTECODE": "1"}
+        command = [sys.executable, "app/main.py"]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=1.5 * PATIENCE)
+        assert done.returncode == 0, done.stderr
+
+    return run
+
+
+@EITHER
+def test_a_global_array_is_seen_as_it_was_at_each_submit_at_any_size(passes, opener):
+    passes(f"""
+        import numpy
+        def first(): return weights[0]
+        with {opener} as pool:
+            for size in (8_000, 9_000, 3_000_000):
+                weights, futures = numpy.zeros(size), []
+                for _ in range(4):
+                    futures.append(pool.submit(first))
+                    weights += 1
+                assert [future.result() for future in futures] == [0, 1, 2, 3], size
+    """)
+
+
+def test_a_small_change_is_seen_beside_a_large_constant_which_is_sent_once(passes):
+    passes("""
+        import psutil
+        SMALL, BALLAST, LARGE = {"step": 0}, bytes(70_000), os.urandom(4 << 20)
+        MIXED = {"step": 0, "ballast": os.urandom(4 << 20)}
+        def step(data): return SMALL["step"], MIXED["step"], len(BALLAST + LARGE + data)
+        def count():
+            from reef_azbatch.protocol.calls import Decoder
+            feed, sys.sizes = Decoder.feed, []
+            Decoder.feed = lambda self, data: sys.sizes.append(len(data)) or feed(self, data)
+        with Executor(1, initializer=count) as pool:
+            bound = functools.partial(step, os.urandom(4 << 20))
+            for SMALL["step"] in range(5):
+                MIXED["step"] = SMALL["step"]
+                assert run(bound)[:2] == (SMALL["step"],) * 2
+            assert 12 << 20 < run(lambda: sum(sys.sizes)) < 13 << 20
+    """)
+
+
+@EITHER
+def test_a_worker_has_one_namespace_whose_globals_are_replaced_only_when_they_change(passes, opener):
+    passes(f"""
+        FACTOR, OFFSET = 1, 0
+        def configure(factor):
+            global FACTOR
+            FACTOR = factor
+        def work(x): return x * FACTOR + OFFSET
+        with {opener} as pool:
+            run(configure, 10)
+            assert run(work, 7) == 70
+            OFFSET = 1
+            assert run(work, 7) == 71
+            FACTOR = 2
+            assert run(work, 7) == 15
+            del OFFSET
+            assert isinstance(pool.submit(work, 7).exception(), NameError)
+    """)
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        "lambda f, inputs: list(pool.map(f, inputs))",
+        pytest.param("lambda f, inputs: [result.value for result in swept(f, inputs)]", marks=slow),
+        pytest.param("looped", marks=slow),
+    ],
+    ids=["Executor", "Sweep", "joblib"],
+)
+def test_the_global_random_generators_are_the_workers_own(passes, spread):
+    passes(f"""
+        from random import random
+        from numpy.random import rand
+        class Dice:
+            def throw(self, _): return random(), rand()
+        def throw(_): return random(), rand()
+        with Executor(4) as pool:
+            for function in (throw, Dice().throw):
+                thrown = ({spread})(function, range(400))
+                assert [len(set(numbers)) for numbers in zip(*thrown)] == [400, 400]
+    """)
+
+
+@pytest.mark.parametrize("call", ["run(where, 0)", pytest.param("swept(where, [0])[0].value", marks=slow)])
+def test_a_patched_copy_beside_the_script_wins_over_the_installed_package(passes, call):
+    passes(
+        f"""
+        import pluggy
+        def where(_):
+            import iniconfig, pluggy.extra
+            return pluggy.PATCHED, pluggy.extra.PATCHED, iniconfig.PATCHED
+        with Executor(1) as pool:
+            assert {call} == (1, 2, 3)
+        """,
+        **{"pluggy/__init__": "PATCHED = 1", "pluggy/extra": "PATCHED = 2", "iniconfig": "PATCHED = 3"},
+    )
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param({"modules": ["app/helper.py"]}, marks=slow)])
+def test_a_module_reaches_workers_when_it_is_reloaded_and_not_when_it_is_edited(passes, settings):
+    passes(
+        """
+        import helper
+        from helper import version
+        def named(): return version()
+        with Executor(1) as pool, Executor(1, max_tasks_per_child=1) as fresh:
+            assert run(helper.version) == run(named) == fresh.submit(helper.version).result() == "old"
+            pathlib.Path(helper.__file__).write_text("def version(): return 'newer'")
+            assert run(helper.version) == fresh.submit(helper.version).result() == "old"
+            importlib.reload(helper)
+            assert run(helper.version) == fresh.submit(helper.version).result() == "newer"
+            assert run(named) == fresh.submit(named).result() == named() == "old"
+            from helper import version
+            assert run(named) == "newer"
+        """,
+        settings,
+        helper="def version(): return 'old'",
+    )
+
+
+@slow
+def test_a_reloaded_module_runs_its_new_code(passes):
+    passes(
+        """
+        import helper
+        with Executor(1) as pool:
+            assert run(helper.version) == "old"
+            pathlib.Path(helper.__file__).write_text("def version(): return 'newer'")
+            importlib.reload(helper)
+            assert run(helper.version) == "newer"
+        """,
+        helper="def version(): return 'old'",
+    )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "run(train.describe, 0)",
+        pytest.param("swept(train.describe, [0])[0].value", marks=slow),
+        pytest.param("looped(train.describe, [0])[0]", marks=slow),
+    ],
+)
+def test_what_the_script_sets_in_its_modules_is_seen_and_the_rest_is_the_workers_own(passes, call):
+    passes(
+        f"""
+        import config, train
+        from config import LAYERS
+        config.RATE, config.OPTIONS["depth"], config.Model.width = 2, 3, 4
+        config.FOLDER = pathlib.Path("other")
+        LAYERS.append(5)
+        with Executor(1) as pool:
+            for config.RATE in (2, 1):
+                *seen, pid = {call}
+                assert seen == [config.RATE, 3, 4, "other", [0, 5]]
+                assert pid != os.getpid()
+        """,
+        config="""
+        import os, pathlib, threading
+        RATE, = [1]
+        OPTIONS = {"depth": 1}
+        FOLDER, LAYERS = pathlib.Path("data"), list(range(1))
+        PID, LOCK = os.getpid(), threading.Lock()
+        class Model:
+            width = 1
+        """,
+        train="""
+        import config
+        from config import OPTIONS, Model
+        def describe(_):
+            with config.LOCK:
+                changed = config.RATE, OPTIONS["depth"], Model.width, config.FOLDER.name, config.LAYERS
+                return *changed, config.PID
+        """,
+    )
+
+
+@pytest.mark.parametrize(
+    "raised",
+    [
+        "pool.submit(fail, make).exception()",
+        pytest.param("swept(fail, [make])[0].error", marks=slow),
+    ],
+)
+def test_an_exception_comes_back_with_its_class_message_and_attributes(passes, raised):
+    passes(f"""
+        import dataclasses, json, subprocess, threading, urllib.error
+        class TooLarge(ValueError):
+            def __init__(self, value, limit=5):
+                super().__init__(f"{{value}} is over {{limit}}")
+                self.value, self.limit = value, limit
+        class Two(TooLarge):
+            def __init__(self, value, limit): super().__init__(value, limit)
+        class Missing(FileNotFoundError):
+            __slots__ = ("sample",)
+            def __init__(self, *, sample):
+                super().__init__(2, "No reads", f"{{sample}}.fq")
+                self.sample = sample
+        @dataclasses.dataclass
+        class Record(Exception):
+            value: int
+        def locked():
+            error = Two(1, 0)
+            error.lock = threading.Lock()
+            return error
+        def fail(make): raise make()
+        def facts(error):
+            names = "args", "value", "limit", "errno", "filename", "sample", "code", "returncode", "pos"
+            return type(error), str(error), [getattr(error, name, None) for name in names]
+        makers = [
+            lambda: Two(9, 5), lambda: TooLarge(9), locked, lambda: Missing(sample="a"),
+            lambda: Record(value=3), lambda: urllib.error.URLError("down"), lambda: KeyError("k"),
+            lambda: subprocess.CalledProcessError(cmd="x", returncode=3), lambda: OSError(13, "No", "f"),
+            lambda: json.JSONDecodeError("bad", "abc", 1),
+        ]
+        with Executor(1) as pool:
+            for make in makers[:3] if "swept" in {raised!r} else makers:
+                assert facts({raised}) == facts(make()), facts(make())
+    """)
+
+
+def test_objects_that_globals_share_stay_shared(passes):
+    passes("""
+        import pandas
+        MISSING = object()
+        class Model:
+            def __init__(self): self.weights = [0]
+        class Optimiser:
+            def __init__(self, weights): self.weights = weights
+        model, seen, table = Model(), pandas.DataFrame({"n": [0]}), pandas.DataFrame({"n": [0]})
+        def score(): return model.weights[0]
+        def step(by=MISSING): optimiser.weights[0] += 1 if by is MISSING else by
+        def note():
+            seen.loc[0, "n"] += 1 + table.loc[0, "n"]
+            return seen.loc[0, "n"]
+        def both(): return table.shape, seen.shape
+        with Executor(1) as pool:
+            run(lambda: model.weights.append(1))
+            optimiser = Optimiser(model.weights)
+            run(step), run(step)
+            assert run(lambda: model.weights) == [2, 1]
+            model.weights[0] = 10
+            run(step)
+            assert run(score) == 11
+            run(both), run(note)
+            table.loc[0, "n"] = 5  # Unrelated tables share some of the library's objects, which ties nothing.
+            assert run(note) == 7
+    """)
+
+
+@slow
+def test_classes_of_every_kind_behave_as_they_do_locally(passes):
+    passes("""
+        import abc, collections, dataclasses, enum, typing, xml.dom.minidom
+        T = typing.TypeVar("T")
+        MADE, LIMIT, SCALE = [], 1, 1
+        class Counting(type):
+            def __init__(cls, *arguments, **options):
+                super().__init__(*arguments)
+                MADE.append(cls.__name__)
+        class Plugin(metaclass=Counting):
+            registry = []
+            def __init_subclass__(cls, *, key): cls.registry.append((key, cls))
+        class First(Plugin, key="a"):
+            def __repr__(self): return "first " + super().__repr__()[:1]
+        class Colour(enum.Enum):
+            RED = 1
+            def loud(self): return self.name * SCALE
+        class Shape(abc.ABC, typing.Generic[T]):
+            @abc.abstractmethod
+            def area(self): ...
+        @dataclasses.dataclass(frozen=True)
+        class Square(Shape[int]):
+            side: int
+            tags: tuple = dataclasses.field(default_factory=tuple)
+            @property
+            def area(self): return self.side ** 2 * SCALE
+        Square.known = {Square(1), Square(2)}
+        Shape.register(int)
+        Pair = collections.namedtuple("Pair", "a b")
+        @functools.cache
+        def scaled(x): return x * SCALE
+        def everything():
+            class Local: limit = LIMIT
+            return (
+                [(key, repr(cls())) for key, cls in Plugin.registry], MADE, Colour.RED, Colour(1).loud(),
+                Square(3), Square(3).area, Square(2) in Square.known, isinstance(1, Shape), Pair(1, 2),
+                scaled(2), Local.limit, xml.dom.minidom.parseString("<a/>").firstChild.tagName,
+            )
+        def by_name(name): return globals()[name], eval("LIMIT")
+        with Executor(1) as pool:
+            for SCALE, LIMIT in [(1, 1), (2, 1), (2, 3)]:
+                scaled.cache_clear()
+                assert run(everything) == everything()
+            class Second(Plugin, key="b"):
+                def __repr__(self): return "second"
+            assert run(everything) == everything()
+            SCALE = 7
+            assert run(by_name, "SCALE") == (7, 3)
+    """)
+
+
+@slow
+def test_neither_side_keeps_values_that_the_script_has_dropped(passes):
+    passes("""
+        import psutil
+        def memory(): return psutil.Process().memory_info().rss >> 20
+        def closure(data): return lambda: len(data)
+        def size(): return len(DATA)
+        with Executor(1) as pool:
+            before = memory(), run(memory)
+            for step in range(40):
+                DATA = bytearray([step + 1]) * (20 << 20)
+                assert run(size) == run(closure(DATA + b"!")) - 1
+            assert memory() - before[0] < 700
+            assert run(memory) - before[1] < 400
+    """)
+
+
+@slow
+def test_a_driver_that_multiprocessing_has_spawned_sends_its_scripts_functions(passes):
+    passes("""
+        import multiprocessing
+        class Point: x = 3
+        def drive():
+            with Executor(1) as pool:
+                assert pool.submit(double, Point()).result() == 6
+        def double(point): return 2 * point.x
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=drive)
+            child.start(), child.join()
+            sys.exit(child.exitcode)
+    """)
+
+
+@slow
+def test_joblib_sends_a_shared_array_anew_when_it_has_changed(passes):
+    passes("""
+        import joblib, numpy, reef_azbatch.integrations.joblib
+        array, done = numpy.zeros(500_000), []
+        def tasks():
+            for _ in range(8):
+                array[0] += len(done) % 4 == 3
+                done.append(array[0])
+                yield joblib.delayed(lambda given: given[0])(array)
+        with joblib.parallel_config(backend="azbatch", n_jobs=2):
+            seen = joblib.Parallel(batch_size=1, pre_dispatch=1)(tasks())
+        assert seen[-1] == 2, seen
+    """)
