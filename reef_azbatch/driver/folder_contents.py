@@ -60,7 +60,7 @@ _LITTER = _any_of("__pycache__", ".DS_Store", ".ipynb_checkpoints", ".#*", "#*#"
 _LITTER_IN_CODE = _any_of("*.pyc", "*.egg-info", ".cache", ".*_cache", ".hypothesis", ".idea", ".vscode")
 _ENVIRONMENTS_IN_CODE = (".venv", ".tox", ".nox", "node_modules")
 # Only these are opened to see if they hold our settings, since a folder of data may have a million files.
-_MAY_BE_SETTINGS = re.compile(r"toml|settings|\.(conf|config|cfg|ini)$|^\.?[a-z][^.]*$", re.IGNORECASE)
+_MAY_BE_SETTINGS = re.compile(r"toml|settings|\.(conf|config|cfg|ini)$|^\.?[a-z_-]+$", re.IGNORECASE)
 _LARGEST_SETTINGS_FILE = 256 << 10
 _SETTINGS = {setting.name for setting in fields(Settings)}
 _SECRET_SETTINGS = {setting.name for setting in fields(Settings) if not setting.repr}
