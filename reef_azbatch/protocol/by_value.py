@@ -1,6 +1,7 @@
 """Mends what cloudpickle does to the functions and classes of a script, which travel by value.
 
-All use of cloudpickle's private names is here.
+All use of cloudpickle's private names is here. Stored sweeps name `_cache`, `own_generator`,
+`make_exception` and `fill_exception` by their modules, so those must stay importable from where they are.
 """
 
 import functools

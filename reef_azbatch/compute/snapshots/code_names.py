@@ -60,7 +60,7 @@ def contents_of(cell: CellType) -> Any:
 
 
 def _read(code: CodeType) -> Names:
-    codes = list(_with_inner(code))
+    codes = list(with_inner(code))
     steps = [step for each in codes for step in dis.get_instructions(each)]
     found = [step.argval for step in steps if step.opname in _GLOBAL_OPERATIONS]
     every = [name for each in codes for name in each.co_names]
@@ -73,8 +73,8 @@ def _read(code: CodeType) -> Names:
     return Names(tuple(dict.fromkeys(found)), tuple(dict.fromkeys(every)), tuple(imports), dynamic)
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
+def with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if type(constant) is CodeType:
-            yield from _with_inner(constant)
+            yield from with_inner(constant)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from reef_azbatch.protocol.by_value import SCRIPT_NAMES
 from reef_azbatch.protocol.calls import Modules
 
-_NEVER = {*SCRIPT_NAMES, "reef_azbatch", "__pycache__"}
+NEVER_SENT = {*SCRIPT_NAMES, "reef_azbatch", "__pycache__"}
 # Folders that evaluators search before all else. A sweep's driver keeps the user's modules off its own path.
 SEARCHED_FIRST: list[str] = []
 
@@ -62,7 +62,7 @@ class OwnModules:
             with contextlib.suppress(OSError):
                 names.update(name.removesuffix(".py") for name in os.listdir(folder or "."))
         versions = {name: imported.version for name, imported in self.imported.items()}
-        listing = Modules(frozenset(filter(str.isidentifier, names - _NEVER)), versions)
+        listing = Modules(frozenset(filter(str.isidentifier, names - NEVER_SENT)), versions)
         if listing != self.listing:
             self.listing = listing
         return True
@@ -71,10 +71,10 @@ class OwnModules:
         return self._sources[name, self.imported[name].version[1]].text
 
     def answer(self, question: bytes) -> bytes:
-        """A pickled `Source`, or nothing: installed packages are left to `requirements`."""
+        """A pickled `Source`, or nothing."""
         name, version = pickle.loads(question)
         source = self._sources.get((name, version))
-        if source is None and all(map(str.isidentifier, name.split("."))) and (source := _read(_find(name))):
+        if source is None and (source := find_source(name)):
             self._sources[name, version] = source
         return pickle.dumps(tuple(source)) if source else b""
 
@@ -83,7 +83,7 @@ class OwnModules:
         if known and known.module is module and known.spec is spec:
             return
         source = None
-        if spec and spec.name == name and name.partition(".")[0] not in _NEVER and not _is_shadowed(name):
+        if spec and spec.name == name and name.partition(".")[0] not in NEVER_SENT and not _is_shadowed(name):
             with contextlib.suppress(KeyError):  # A folder's search path needs its parent, which may be gone.
                 source = _read(spec) if _holds_own_modules(_root_of(spec)) else None
         if spec and source:
@@ -95,6 +95,11 @@ class OwnModules:
         else:
             self._others[name] = module
             self.imported.pop(name, None)
+
+
+def find_source(name: str) -> Source | None:
+    """Installed packages are left to `requirements`, which also brings their data and compiled parts."""
+    return _read(_find(name)) if all(map(str.isidentifier, name.split("."))) else None
 
 
 def _spec_of(module: Any) -> ModuleSpec | None:
@@ -124,7 +129,7 @@ def _installed_folders() -> list[Path]:
     return [Path(folder).resolve() for folder in (*folders, site.getusersitepackages())]
 
 
-def is_installed(path: str) -> bool:
+def _is_installed(path: str) -> bool:
     real = Path(path).resolve()
     return "site-packages" in real.parts or any(map(real.is_relative_to, _installed_folders()))
 
@@ -132,7 +137,7 @@ def is_installed(path: str) -> bool:
 @functools.cache
 def _holds_own_modules(folder: str) -> bool:
     """Not so a folder that `pip install --target` has filled, unless the script is there too."""
-    if is_installed(folder):
+    if _is_installed(folder):
         return False
     return folder in ("", *sys.path[:1]) or not any(Path(folder).glob("*.dist-info"))
 
@@ -163,8 +168,8 @@ def _read(spec: ModuleSpec | None) -> Source | None:
         return None
     folders = spec.submodule_search_locations
     if spec.origin is None and folders:
-        return None if any(map(is_installed, folders)) else Source(b"", None, True)
-    if not spec.origin or not spec.origin.endswith(".py") or is_installed(spec.origin):
+        return None if any(map(_is_installed, folders)) else Source(b"", None, True)
+    if not spec.origin or not spec.origin.endswith(".py") or _is_installed(spec.origin):
         return None
     try:
         return Source(Path(spec.origin).read_bytes(), spec.origin, folders is not None)

@@ -7,23 +7,24 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from reef_azbatch.compute.snapshots.snapshots import Snapshots
 from reef_azbatch.compute.sweeps import launch
 from reef_azbatch.compute.sweeps.folder import ITEMS
 from reef_azbatch.compute.sweeps.items import ItemList
 from reef_azbatch.compute.sweeps.needed_modules import NeededModules
 from reef_azbatch.errors import BadInput
-from reef_azbatch.protocol.by_value import Pickler
+from reef_azbatch.protocol.by_value import Pickler, is_definition
 from reef_azbatch.protocol.calls import PICKLE_PROTOCOL
 from reef_azbatch.protocol.values import PLAIN_TYPES
 
 
 class _NotingPickler(Pickler):
-    def __init__(self, file: io.BytesIO, needed: NeededModules) -> None:
+    def __init__(self, file: io.BytesIO, note: Callable[[object], None]) -> None:
         super().__init__(file, PICKLE_PROTOCOL)
-        self._needed = needed
+        self._note = note
 
     def reducer_override(self, value: Any) -> Any:
-        self._needed.note(value)
+        self._note(value)
         return super().reducer_override(value)
 
 
@@ -34,27 +35,37 @@ def pack(fn: Callable[[Any], Any], inputs: Iterable[Any], folder: Path) -> tuple
     if not isinstance(inputs, Iterable):
         raise BadInput(f"inputs must be a list or another iterable, not {type(inputs).__name__}.")
     needed = NeededModules()
-    (folder / launch.FUNCTION).write_bytes(_pickle(_explaining(fn), "The function", needed))
+    definitions: dict[int, object] = {}
+
+    def note(value: object) -> None:
+        needed.note(value)
+        if is_definition(value):
+            definitions[id(value)] = value
+
+    function = _pickle(_prepared(fn, []), "The function", note)
     with (folder / launch.ARGUMENTS).open("wb") as file:
 
         def texts() -> Iterator[str]:
             for index, value in enumerate(inputs):
                 # Pickled twice, so that the driver can pass each on without loading the user's code.
-                pickle.dump(_pickle(value, f"The input at index {index}", needed), file)
+                pickle.dump(_pickle(value, f"The input at index {index}", note), file)
                 yield reprlib.repr(value)
 
         items = ItemList.write(folder / ITEMS, texts())
     if not items.count:
         raise BadInput("inputs is empty, so there is nothing to run.")
+    if changes := Snapshots().changes_in_modules(*definitions.values()):
+        function = _pickle(_prepared(fn, changes), "The function", note)
+    (folder / launch.FUNCTION).write_bytes(function)
     files = {name: folder / name for name in (launch.FUNCTION, launch.ARGUMENTS)}
     return items, files | {f"{launch.NEIGHBOURS}/{name}": path for name, path in needed.files().items()}
 
 
-def _pickle(value: object, what: str, needed: NeededModules) -> bytes:
+def _pickle(value: object, what: str, note: Callable[[object], None]) -> bytes:
     if type(value) in PLAIN_TYPES:
         return pickle.dumps(value, PICKLE_PROTOCOL)
     try:
-        _NotingPickler(file := io.BytesIO(), needed).dump(value)
+        _NotingPickler(file := io.BytesIO(), note).dump(value)
         return file.getvalue()
     except Exception as error:
         raise BadInput(
@@ -62,10 +73,15 @@ def _pickle(value: object, what: str, needed: NeededModules) -> bytes:
         ) from error
 
 
-def _explaining(fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """A closure, which travels by value: an evaluator lacks what this module imports."""
+def _prepared(fn: Callable[[Any], Any], changes: list[tuple[Any, str, Any]]) -> Callable[[Any], Any]:
+    """A closure, which travels by value: an evaluator lacks what this module imports.
+
+    `changes` are what the program has set in its own modules.
+    """
 
     def call(argument: Any) -> Any:
+        while changes:
+            setattr(*changes.pop())
         try:
             return fn(argument)
         except ModuleNotFoundError as error:

@@ -3,7 +3,6 @@
 import contextlib
 import dis
 import importlib.util
-import pickle
 import pkgutil
 import site
 import sys
@@ -13,10 +12,10 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from reef_azbatch.compute.evaluators.local_modules import find_source
+from reef_azbatch.compute.snapshots.code_names import with_inner
+from reef_azbatch.compute.snapshots.own_modules import NEVER_SENT, find_source
 from reef_azbatch.driver.folder_contents import Walker
 
-_NEVER = ("__main__", "__mp_main__", "reef_azbatch")
 # Code with one of these names imports what cannot be read from it.
 _IMPORTERS = {"import_module", "__import__", "iter_modules", "walk_packages", "run_module", "resolve_name"}
 # So does loading a pickle.
@@ -65,7 +64,7 @@ class NeededModules:
     def _follow(self) -> None:
         while self._pending:
             parts = self._pending.pop().split(".")
-            if parts[0] not in _NEVER:
+            if parts[0] not in NEVER_SENT:
                 for count in range(1, len(parts) + 1):
                     self._add(".".join(parts[:count]))
 
@@ -75,7 +74,7 @@ class NeededModules:
         self._seen.add(name)
         if not (found := find_source(name)):
             return
-        source, origin, is_package = pickle.loads(found)
+        source, origin, is_package = found
         if is_package:
             self._packages.add(name.partition(".")[0])
         if origin is None:
@@ -90,7 +89,7 @@ class NeededModules:
                 self._pending |= {f"{name}.{text}" for text in _texts(code)}
 
     def _add_whole(self, name: str) -> None:
-        if name in _NEVER or not find_source(name):
+        if name in NEVER_SENT or not find_source(name):
             return
         self._pending.add(name)
         spec = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
@@ -101,7 +100,7 @@ class NeededModules:
                     self._pending.add(name if inside == "__init__" else f"{name}.{inside}")
 
     def _read_code(self, outermost: CodeType, package: str | None) -> None:
-        for code in _with_inner(outermost):
+        for code in with_inner(outermost):
             names = {*code.co_names, *code.co_varnames, *code.co_freevars}
             self._pending.update(_imports(code, package))
             if names & _IMPORTERS or (names & _LOADERS and names & _PICKLERS):
@@ -121,16 +120,9 @@ def _imports(code: CodeType, package: str | None) -> Iterator[str]:
                 yield from (name, *(f"{name}.{member}" for member in members.argval or ()))
 
 
-def _with_inner(outermost: CodeType) -> Iterator[CodeType]:
-    pending = [outermost]
-    while pending:
-        yield (code := pending.pop())
-        pending += (constant for constant in code.co_consts if isinstance(constant, CodeType))
-
-
 def _texts(outermost: CodeType) -> Iterator[str]:
     """Constants that could be the name of a module, or the start of one."""
-    for code in _with_inner(outermost):
+    for code in with_inner(outermost):
         for constant in code.co_consts:
             for text in constant if isinstance(constant, tuple | frozenset) else [constant]:
                 if isinstance(text, str) and text.replace(".", "").isidentifier():
