@@ -7,7 +7,9 @@ import struct
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Literal
 
 from reef_azbatch.driver.monitor import Feed, Monitor, Nothing
@@ -15,7 +17,8 @@ from reef_azbatch.units import KIB, MIB, format_size
 
 _HEADER = struct.Struct("<?I")
 IN_MEMORY_BYTES = 256 * KIB
-# Ended spools up to this size share a file, so that keeping thousands takes few descriptors.
+# Ended spools between these sizes share a file, so that keeping thousands takes few descriptors and no memory.
+LEAST_SHELVED_BYTES = KIB
 MOST_SHELVED_BYTES = 8 * MIB
 SHELF_BYTES = 64 * MIB
 
@@ -41,7 +44,9 @@ class _Store:
         """Returns where the data starts."""
         with self._lock:
             self._file.seek(start := self.size)
-            self._file.write(data)
+            rest = memoryview(data)
+            while rest:
+                rest = rest[self._file.write(rest) :]
             self._file.flush()
             self.size += len(data)
             return start
@@ -64,8 +69,18 @@ _shelves: weakref.WeakValueDictionary[int, _Store] = weakref.WeakValueDictionary
 def _shelf() -> _Store:
     shelf = _shelves.get(os.getpid())
     if shelf is None or shelf.size >= SHELF_BYTES:
-        shelf = _shelves[os.getpid()] = _Store(tempfile.TemporaryFile())  # noqa: SIM115
+        # Unbuffered, so that a write that fails on a full disk leaves the rest readable.
+        shelf = _shelves[os.getpid()] = _Store(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
     return shelf
+
+
+def set_aside(data: bytes) -> Callable[[], bytes]:
+    """Move the data to disk, if there is room. The result reads it back."""
+    try:
+        shelf = _shelf()
+        return partial(shelf.read, shelf.append(data), len(data))
+    except OSError:
+        return lambda: data
 
 
 class Spool:
@@ -103,7 +118,7 @@ class Spool:
 
     def close(self) -> None:
         with self._monitor.lock:
-            if not self._closed and IN_MEMORY_BYTES < self._end <= MOST_SHELVED_BYTES:
+            if not self._closed and LEAST_SHELVED_BYTES < self._end <= MOST_SHELVED_BYTES:
                 with contextlib.suppress(OSError):  # Then it keeps its own file.
                     shelf = _shelf()
                     self._start, self._store = shelf.append(self._store.read(0, self._end)), shelf

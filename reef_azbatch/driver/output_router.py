@@ -8,13 +8,18 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 from reef_azbatch.driver.background import first_of
-from reef_azbatch.driver.output import Output
+from reef_azbatch.driver.output import Output, set_aside
 from reef_azbatch.driver.process import Process
 from reef_azbatch.protocol import shim_pb2 as wire
+from reef_azbatch.units import MIB
 
 log = logging.getLogger(__name__)
+
+# Each of any number of processes may send a window ahead of its callback. Past this, output waits on disk.
+BACKLOG_IN_MEMORY_BYTES = 16 * MIB
 
 
 class OutputRouter:
@@ -25,6 +30,7 @@ class OutputRouter:
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._busy_since: float | None = None
+        self._backlog = 0  # Bytes that callbacks have yet to take.
         self._errors: dict[str, str] = {}
         self._given_up = loop.create_future()
 
@@ -33,8 +39,18 @@ class OutputRouter:
         if process._spec.on_output is None:
             process._spool.append(output)
             consumed()
-        else:
-            self._submit(partial(self._call_back, process, output), consumed)
+            return
+        size = len(output.data)
+        self._backlog += size
+        read = (
+            set_aside(output.data) if self._backlog > BACKLOG_IN_MEMORY_BYTES else partial(bytes, output.data)
+        )
+
+        def taken() -> None:
+            self._backlog -= size
+            consumed()
+
+        self._submit(partial(self._call_back, process, output.stream, read), taken)
 
     async def flush(self, process: Process) -> tuple[str, ...]:
         """Wait until all of the process's output so far is delivered, and return what went wrong."""
@@ -78,9 +94,11 @@ class OutputRouter:
             work()
             self._busy_since = None
 
-    def _call_back(self, process: Process, output: Output) -> None:
+    def _call_back(
+        self, process: Process, stream: Literal["stdout", "stderr"], read: Callable[[], bytes]
+    ) -> None:
         assert process._spec.on_output
         try:
-            process._spec.on_output(output)
+            process._spec.on_output(Output(stream, read()))
         except BaseException as error:  # Even SystemExit must not end the thread that all output needs.
             self._errors.setdefault(process.id, f"on_output raised {error!r}.")

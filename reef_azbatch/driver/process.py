@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import signal as signals
 from collections.abc import Generator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from reef_azbatch.core.events import Exited
@@ -108,5 +109,6 @@ class Process:
             self._outcome = outcome
             self._monitor.notify()
         self._spool.close()
+        self._spec = replace(self._spec, config=None, files=())  # An unread event may keep this for long.
         if self._spec.channel:
             self._spec.channel.listener.on_closed(outcome)
