@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -40,15 +41,27 @@ from reef_azbatch.errors import (
 from reef_azbatch.units import parse_count, parse_seconds
 
 _JOB_IS_OVER = (Cause.JOB_ENDED, Cause.DRIVER_STALLED)
+# Azure may do these, but so may work that fills a node's disk or memory, on one node after another.
+_NODE_BROKE = (Cause.NODE_LOST, Cause.UNREACHABLE)
+MOST_BROKEN_NODES = 10
+
+
+@dataclass(frozen=True)
+class _Streak:
+    """What has happened in a row to the containers that held one place."""
+
+    failures: int = 0
+    broken_nodes: int = 0
 
 
 @dataclass
 class _Member:
-    failures: int  # In a row, of the containers that held this place before.
+    streak: _Streak
     departures: int  # The fleet's count when this one was requested.
     allocated_at: float | None = None
     worker: Process | None = None
     evicted: bool = False
+    restarts: int = 0  # In a row, of a worker that failed.
     running: set[Process] = field(default_factory=set)
 
 
@@ -66,9 +79,13 @@ class Fleet:
         replace: Says whether a lost container is to be replaced. By default each is.
         restart: Says whether a worker that has ended is to be started again in the same container, which
             counts as no failure. By default none is. It is not asked after an eviction notice.
+        max_restarts: A worker that fails again after this many restarts in a row is not restarted, and
+            counts as a failure. None is for a `restart` that has a limit of its own.
         max_failures: The fleet gives up when one place in it fails this many times in a row. Losses
-            that are the platform's doing do not count.
-        stable_after: A container that lasts this many seconds clears its place's count.
+            that are the platform's doing do not count, but ten broken nodes in a row end the fleet too.
+        stable_after: A container or a worker that lasts this many seconds clears those counts.
+        worked: Says whether a container that has ended ever got to work. One that did not clears no count,
+            however long it lasted. By default each did.
     """
 
     def __init__(
@@ -85,7 +102,9 @@ class Fleet:
         replace: Callable[[Lost], bool] = lambda lost: True,
         restart: Callable[[Exited], bool] = lambda exited: False,
         max_failures: int = 3,
+        max_restarts: int | None = 5,
         stable_after: float | str = 300.0,
+        worked: Callable[[Container], bool] = lambda container: True,
     ) -> None:
         self._manager = manager
         self._request = partial(
@@ -101,6 +120,8 @@ class Fleet:
         self._replace = replace
         self._restart = restart
         self._max_failures = parse_count(max_failures, "max_failures")
+        self._max_restarts = math.inf if max_restarts is None else parse_count(max_restarts, "max_restarts")
+        self._worked = worked
         self._stable_after = parse_seconds(stable_after, "stable_after")
         self._lock = threading.RLock()
         self._members: dict[Container, _Member] = {}
@@ -131,7 +152,7 @@ class Fleet:
         size = parse_count(size, "The fleet's size", least=0, most=MAX_CONTAINERS_PER_REQUEST)
         with self._lock:
             if size > self.size:
-                self._add(size - self.size, failures=0)
+                self._add(size - self.size, _Streak())
             newest_first = list(reversed(self._members))
             newest_first.sort(key=self._worth)
             for container in newest_first[: self.size - size]:
@@ -157,7 +178,7 @@ class Fleet:
         """Act on one event. Those of other containers are ignored, so fleets can share a manager.
 
         Raises:
-            CrashLoop: One place has failed `max_failures` times in a row.
+            CrashLoop: One place has failed `max_failures` times in a row, or keeps losing its node.
             ReefError: Batch refuses the containers, or none came by the deadline.
 
             Either way the fleet has released all of its containers.
@@ -182,6 +203,8 @@ class Fleet:
                     del self._members[container]
                 case Lost(cause=cause) if cause in _JOB_IS_OVER or not self._replace(event):
                     del self._members[container]
+                case Lost(cause=cause, message=message) if cause in _NODE_BROKE and not member.evicted:
+                    self._renew(container, ContainerLost(message), node_broke=True)
                 case Lost(cause=cause, message=message):
                     self._renew(container, None if cause.by_platform else ContainerLost(message))
                 case AllocationFailed(error=error):
@@ -215,9 +238,12 @@ class Fleet:
             )
             error = ReefError(f"Process {event.process.id} {event.message}.{tail}")
         member = self._members[event.container]
+        lasted = isinstance(event, Exited) and event.run_time >= self._stable_after
+        member.restarts = 0 if deliberate or lasted else member.restarts + 1
+        may_restart = self._start and member.restarts <= self._max_restarts
         if member.evicted:  # It may have checkpointed and left, with any code.
             self._renew(event.container, None)
-        elif self._start and isinstance(event, Exited) and self._restart(event):
+        elif may_restart and isinstance(event, Exited) and self._restart(event):
             self._start_worker(event.container, member)
         elif deliberate:
             self._drop(event.container)
@@ -235,20 +261,23 @@ class Fleet:
             self.scale(0)
             raise error
 
-    def _renew(self, container: Container, failure: ReefError | None) -> None:
+    def _renew(self, container: Container, failure: ReefError | None, *, node_broke: bool = False) -> None:
         member = self._drop(container)
         self._departures += member.allocated_at is not None
         lasted = 0.0 if member.allocated_at is None else time.monotonic() - member.allocated_at
-        failures = (0 if lasted >= self._stable_after else member.failures) + (failure is not None)
-        if failures >= self._max_failures:
+        before = _Streak() if lasted >= self._stable_after and self._worked(container) else member.streak
+        failures = before.failures + (failure is not None and not node_broke)
+        broken = before.broken_nodes + node_broke
+        if failures >= self._max_failures or broken >= MOST_BROKEN_NODES:
             self.scale(0)
-            raise CrashLoop(f"Giving up after {failures} failures in a row. The last: {failure}") from failure
+            what = f"{broken} broken nodes" if node_broke else f"{failures} failures"
+            raise CrashLoop(f"Giving up after {what} in a row. The last: {failure}") from failure
         with contextlib.suppress(JobEnded):  # The events say so, after all that had finished.
-            self._add(1, failures)
+            self._add(1, _Streak(failures, broken))
 
-    def _add(self, count: int, failures: int) -> None:
+    def _add(self, count: int, streak: _Streak) -> None:
         for container in self._request(count).containers:
-            self._members[container] = _Member(failures, self._departures)
+            self._members[container] = _Member(streak, self._departures)
 
     def _drop(self, container: Container) -> _Member:
         container.release()

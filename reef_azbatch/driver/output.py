@@ -17,7 +17,7 @@ from reef_azbatch.units import KIB, MIB, format_size
 
 _HEADER = struct.Struct("<?I")
 IN_MEMORY_BYTES = 256 * KIB
-# Ended spools between these sizes share a file, so that keeping thousands takes few descriptors and no memory.
+# Ended spools between these sizes share a file, so that thousands take few descriptors and little memory.
 LEAST_SHELVED_BYTES = KIB
 MOST_SHELVED_BYTES = 8 * MIB
 SHELF_BYTES = 64 * MIB
