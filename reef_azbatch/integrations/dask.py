@@ -23,6 +23,7 @@ except ModuleNotFoundError as error:
 
 from reef_azbatch import BadInput, JobEnded, ResourceManager, Settings, SettingsError
 from reef_azbatch.integrations.dask_launch import Launcher, for_dask, nanny_environment
+from reef_azbatch.integrations.dask_pickling import mended_pickling
 from reef_azbatch.integrations.dask_scheduler import BatchScheduler
 from reef_azbatch.integrations.dask_workers import CHECK_SECONDS, Workers
 from reef_azbatch.units import parse_count, parse_size
@@ -206,6 +207,7 @@ class BatchCluster(Cluster):
         self.status = Status.starting
         if self._silence_logs is not None:
             self._undo.enter_context(silence_logging_cmgr(self._silence_logs))
+        self._undo.enter_context(mended_pickling())
         manager = await self._undo.enter_async_context(self.manager)
         manager.capacity(**self._size)  # Refuses a size that no node could hold.
         if manager.settings.pool_id and not manager.network.inter_node:
@@ -256,11 +258,14 @@ class BatchCluster(Cluster):
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: float | None = None) -> None:
         waiting = asyncio.create_task(super()._wait_for_workers(n_workers, timeout))
+        overdue = self._workers.overdue
         try:
             while not waiting.done():
                 self._check_running()
                 if self._workers.failure:
                     raise self._workers.failure
+                if timeout is None and self._workers.overdue and self._workers.overdue is not overdue:
+                    raise self._workers.overdue
                 await asyncio.wait([waiting], timeout=CHECK_SECONDS)
             self._check_running()
             await waiting

@@ -66,7 +66,8 @@ class Launcher:
             "protocol": self.protocol,
         }
         config = json.dumps(self._spec | {"options": options})
-        return container.launch(["python", "-m", dask_node.__name__], config=config)
+        # Nobody could read its output, and the end of its stderr comes with its `Exited` all the same.
+        return container.launch(["python", "-m", dask_node.__name__], config=config, on_output=lambda _: None)
 
 
 def _config() -> dict[str, Any]:

@@ -10,14 +10,17 @@ import pickle
 from collections.abc import Callable
 from typing import Any, Literal
 
+from dask.typing import Key
 from distributed import Scheduler
 from distributed.comm.addressing import get_address_host_port, parse_address, unparse_host_port
 from distributed.comm.core import Comm, CommClosedError
 from distributed.core import ConnectionPool
 from distributed.metrics import time
+from distributed.protocol.serialize import ToPickle
 from distributed.scheduler import TaskState, WorkerState
 
 from reef_azbatch import JobEnded, Network, Reached, ReefError
+from reef_azbatch.integrations.dask_pickling import GuardedTask
 
 
 class _Dialler(ConnectionPool):
@@ -70,6 +73,10 @@ class BatchScheduler(Scheduler):
         self.supervised: dict[str, Callable[[bool], None]] = {}
         # What busy workers were running when they went, less what has been counted already.
         self._suspects: dict[str, list[TaskState]] = {}
+        self.once_joined: set[str] = set()  # Among the workers that have left.
+
+    def _task_to_msg(self, ts: TaskState) -> dict[str, Any]:
+        return super()._task_to_msg(ts) | {"run_spec": ToPickle(GuardedTask(ts.key, ts.run_spec))}
 
     def worker_named(self, name: str) -> WorkerState | None:
         return self.workers.get(self.aliases.get(name, ""))
@@ -79,6 +86,7 @@ class BatchScheduler(Scheduler):
     ) -> Literal["OK", "already-removed"]:
         worker = self.workers.get(self.coerce_address(address))
         if worker and (name := str(worker.name)) in self.supervised:
+            self.once_joined.add(name)
             if expected or not self.stream_comms[worker.address].closed():
                 self.supervised[name](expected)
             elif worker.processing:
@@ -87,16 +95,22 @@ class BatchScheduler(Scheduler):
                 self._suspects[name] = list(worker.processing) if expected else []
         return await super().remove_worker(address, stimulus_id=stimulus_id, expected=expected, close=close)
 
-    async def settle(self, name: str, *, crashed: bool) -> bool:
-        """Note that this worker has ended, and how. Returns whether it had tasks."""
+    async def settle(self, name: str, *, crashed: bool, counted: set[Key] | None = None) -> bool:
+        """Note that this worker has ended, and how. Returns whether it had tasks.
+
+        Workers that went together share a set `counted`, so that the crash counts once against each task.
+        """
+        counted = set() if counted is None else counted
         if worker := self.worker_named(name):  # A node that vanishes closes no connections.
             self.stream_comms[worker.address].abort()
             await self.remove_worker(worker.address, stimulus_id=f"container-ended-{time()}")
         self.supervised.pop(name, None)
         suspects = self._suspects.pop(name, None)
         for task in suspects if suspects and crashed else ():
-            task.suspicious += 1
-            task.prefix.suspicious += 1
+            if task.key not in counted:
+                counted.add(task.key)
+                task.suspicious += 1
+                task.prefix.suspicious += 1
         return suspects is not None
 
     def fail_waiting(self, error: Exception) -> None:

@@ -1,0 +1,21 @@
+"""Explains why a framework's worker could not load a task."""
+
+import pickle
+
+
+def explain(error: BaseException) -> Exception:
+    """The error for the task to fail with."""
+    explained: Exception
+    if isinstance(error, ModuleNotFoundError):
+        explained = ModuleNotFoundError(
+            f"The worker cannot load the task: {error}. Name your own code in the setting `modules`, and "
+            "installed packages in `requirements`.",
+            name=error.name,
+        )
+    else:
+        explained = pickle.UnpicklingError(
+            f"The worker cannot load the task: {error!r}. Check that the settings `modules` and "
+            "`requirements` give it the same code and versions as the driver has."
+        )
+    explained.__cause__ = error
+    return explained
