@@ -19,7 +19,6 @@ def add(inputs=()):
 
 if __name__ == "__main__":
     executor = BatchExecutor(BatchProvider(cores=2, max_blocks=1))
-    # With retries, the tasks of an evicted node run again.
-    with parsl.load(parsl.Config([executor], retries=2, strategy_period=1, usage_tracking=0)):
+    with parsl.load(parsl.Config([executor], strategy_period=1, usage_tracking=0)):
         parts = [count_primes(start, start + 10_000) for start in range(0, 100_000, 10_000)]
         print(add(inputs=parts).result(), "primes below 100,000")

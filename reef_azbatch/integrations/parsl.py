@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 try:
     from parsl.executors import HighThroughputExecutor
-    from parsl.executors.high_throughput.executor import DEFAULT_LAUNCH_CMD
-    from parsl.executors.status_handling import BlockProviderExecutor
-    from parsl.jobs.error_handlers import simple_error_handler, windowed_error_handler
-    from parsl.jobs.states import JobStatus
+    from parsl.executors.high_throughput.errors import ManagerLost
+    from parsl.executors.high_throughput.executor import DEFAULT_LAUNCH_CMD, HTEXFuture
+    from parsl.serialize.errors import SerializationError
+    from parsl.serialize.facade import pack_buffers
 except ImportError as error:
     raise ImportError("The Parsl provider needs Parsl. Install 'reef-azbatch[parsl]'.") from error
 
-from reef_azbatch import BadInput
-from reef_azbatch.integrations import parsl_interchange
-from reef_azbatch.integrations.parsl_provider import BatchProvider
+from reef_azbatch import BadInput, Cause
+from reef_azbatch.integrations import parsl_files, parsl_interchange, parsl_tasks
+from reef_azbatch.integrations.parsl_provider import BatchProvider, give_up_on_failing_blocks
 
 __all__ = ["BatchExecutor", "BatchProvider"]
 
+# A task may be what breaks its node, so only this many such losses are free. Evictions always are.
+FREE_NODE_LOSSES = 3
+
 
 class BatchExecutor(HighThroughputExecutor):
-    """Listens where containers can reach it, and fails a lost container's tasks without waiting.
+    """Listens where containers can reach it, runs evicted tasks again, and brings back apps' files.
 
     Args:
         provider: By default `BatchProvider()`.
@@ -41,13 +49,15 @@ class BatchExecutor(HighThroughputExecutor):
                 "settings bind_address and advertise_address if you need to choose."
             )
         self._batch = provider or BatchProvider()
+        self._sending = threading.Lock()
+        self._delivered: set[str] = set()  # The paths of the files that apps have sent back.
         quoted = DEFAULT_LAUNCH_CMD
         for path in ("{cert_dir}", "{logdir}", "{logconf}"):  # Any of them may have a space in it.
             quoted = quoted.replace(path, f'"{path}"')
         defaults: dict[str, Any] = {
             "launch_cmd": quoted,
             "interchange_launch_cmd": [sys.executable, "-m", parsl_interchange.__name__],
-            "block_error_handler": _give_up_on_failing_blocks,
+            "block_error_handler": give_up_on_failing_blocks,
         }
         # Without an address Parsl asks public hosts for one. The real one is known once there is a job.
         super().__init__(label=label, provider=self._batch, address="127.0.0.1", **defaults | options)
@@ -74,9 +84,50 @@ class BatchExecutor(HighThroughputExecutor):
         finally:
             super().shutdown(timeout)
 
+    def submit(
+        self, func: Callable[..., Any], resource_specification: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> HTEXFuture:
+        self.validate_resource_spec(resource_specification)
+        try:
+            parts = [parsl_tasks.dump_function(func), parsl_tasks.dump(args), parsl_tasks.dump(kwargs)]
+        except TypeError as error:
+            raise SerializationError(func.__name__) from error
+        wanted = list(parsl_files.wanted_outputs(kwargs))
+        if b"remote_side_bash_executor" in parts[0]:  # A bash app, under however many wrappers.
+            wanted += parsl_files.wanted_streams(kwargs, self.run_dir)
+        inputs = parsl_files.read_inputs(args, kwargs, self._delivered)
+        context: dict[str, Any] = {
+            "task_executor": {"f": f"{parsl_tasks.__name__}.run", "a": (inputs, wanted)}
+        }
+        if resource_specification:
+            context["resource_spec"] = resource_specification
+        send = partial(self.submit_payload, context, pack_buffers(parts))
+        attempt = send()
+        future = HTEXFuture(attempt.parsl_executor_task_id)
+        self._follow(attempt, future, send, FREE_NODE_LOSSES)
+        return future
 
-def _give_up_on_failing_blocks(executor: BlockProviderExecutor, status: dict[str, JobStatus]) -> None:
-    """Parsl's default alone would go on for ever once a single block had ended well."""
-    for handler in (simple_error_handler, windowed_error_handler):
-        if not executor.bad_state_is_set:
-            handler(executor, status)
+    def submit_payload(self, context: dict[str, Any], buffer: bytes) -> HTEXFuture:
+        with self._sending:  # Lost tasks are sent again from the thread that receives results.
+            return super().submit_payload(context, buffer)
+
+    def _follow(
+        self, attempt: Future[Any], future: Future[Any], send: Callable[[], Future[Any]], free_losses: int
+    ) -> None:
+        def settle(attempt: Future[Any]) -> None:
+            error = attempt.exception()
+            cause = self._batch.loss_of(error.manager_id.decode()) if isinstance(error, ManagerLost) else None
+            try:
+                if cause is Cause.PREEMPTED or (cause and cause.by_platform and free_losses):
+                    self._follow(send(), future, send, free_losses - (cause is not Cause.PREEMPTED))
+                    return
+                data, files = attempt.result()
+                parsl_files.deliver(files)
+                self._delivered.update(os.path.normpath(wanted.path) for wanted, _ in files)
+                result = parsl_tasks.load_result(data)
+            except Exception as failure:
+                future.set_exception(failure)
+            else:
+                future.set_result(result)
+
+        attempt.add_done_callback(settle)

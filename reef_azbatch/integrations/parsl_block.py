@@ -9,6 +9,7 @@ from typing import Any
 from parsl.jobs.states import JobState, JobStatus
 
 from reef_azbatch import (
+    AllocationTimeout,
     Container,
     Event,
     Exited,
@@ -26,7 +27,10 @@ log = logging.getLogger(__name__)
 
 
 class Block:
-    """Not thread-safe. `logs` is the path of its two output files, without their endings."""
+    """Not thread-safe. `logs` is the path of its two output files, without their endings.
+
+    A block that does not come in time asks again if `others_run`, since failed blocks would end the workflow.
+    """
 
     def __init__(
         self,
@@ -34,15 +38,22 @@ class Block:
         size: int,
         launch: Callable[..., Process],
         logs: Path | None,
+        others_run: Callable[[], bool],
         **options: Any,
     ) -> None:
         self._paths = {"stdout": f"{logs}.out", "stderr": f"{logs}.err"} if logs else {}
         for path in self._paths.values():
             Path(path).touch()
+        self._size = size
+        self._others_run = others_run
         self._running: set[Container] = set()
         self._exit_code: int | None = None
         self._end: tuple[JobState, str] | None = None
         self.fleet = Fleet(manager, size, start=partial(launch, on_output=self._write), **options)
+
+    @property
+    def running(self) -> bool:
+        return bool(self._running) and not self._end
 
     def status(self, waiting: str | None) -> JobStatus:
         """A new object each time, since Parsl changes it."""
@@ -68,11 +79,18 @@ class Block:
             case Exited(container=container) | LaunchFailed(container=container) | Lost(container=container):
                 self._running.discard(container)
                 self._exit_code = event.exit_code if isinstance(event, Exited) else None
+        if isinstance(event, Exited) and not event.ok:
+            news = f"The worker pool in container {event.container.id} {event.message}.\n{event.stderr_tail}"
+            log.warning("%s", news.strip())
         try:
             self.fleet.observe(event)
         except ReefError as error:
-            log.error("A block has failed. %s", error)
-            self.end(JobState.FAILED, str(error))
+            if isinstance(error, AllocationTimeout) and self._others_run():
+                log.warning("%s", error)
+                self.fleet.scale(self._size)
+            else:
+                log.error("A block has failed. %s", error)
+                self.end(JobState.FAILED, str(error))
         if self.fleet.size:
             return
         if isinstance(event, Exited):

@@ -12,27 +12,32 @@ from typing import Any
 
 import parsl
 from parsl.errors import NoDataFlowKernelError
+from parsl.executors.status_handling import BlockProviderExecutor
+from parsl.jobs.error_handlers import simple_error_handler, windowed_error_handler
 from parsl.jobs.states import JobState, JobStatus
 from parsl.providers.base import ExecutionProvider
 
 from reef_azbatch import (
     Allocated,
     BadInput,
+    Cause,
     Container,
     Event,
     EvictionNotice,
     Exited,
     Exposed,
+    JobEnded,
     Lost,
     Process,
     ReefError,
     ResourceManager,
     Settings,
+    TimerFired,
     Waiting,
 )
 from reef_azbatch.compute.wait_notices import tell
 from reef_azbatch.integrations.parsl_block import Block
-from reef_azbatch.integrations.parsl_interchange import GONE, LEAVING
+from reef_azbatch.integrations.parsl_interchange import GONE, JOINED, LEAVING
 from reef_azbatch.integrations.parsl_worker import COMMAND, WorkerCommand
 from reef_azbatch.integrations.pinning import with_own_version
 from reef_azbatch.units import GIB, parse_count, parse_size
@@ -40,6 +45,15 @@ from reef_azbatch.units import GIB, parse_count, parse_size
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
+# How long after its announced time an eviction is taken to have been called off.
+EVICTION_MARGIN_SECONDS = 30.0
+
+
+def give_up_on_failing_blocks(executor: BlockProviderExecutor, status: dict[str, JobStatus]) -> None:
+    """Parsl's default alone would go on for ever once a single block had ended well."""
+    for handler in (simple_error_handler, windowed_error_handler):
+        if not executor.bad_state_is_set:
+            handler(executor, status)
 
 
 class BatchProvider(ExecutionProvider):
@@ -91,6 +105,7 @@ class BatchProvider(ExecutionProvider):
         self._blocks: dict[object, Block] = {}
         self._by_fleet: dict[object, Block] = {}
         self._ports: dict[int, Exposed] = {}
+        self._losses: dict[str, Cause] = {}  # By container, with those that are announced.
         self._waiting: str | None = None
         self._kernel: parsl.DataFlowKernel | None = None
         self._follower: threading.Thread | None = None
@@ -134,7 +149,9 @@ class BatchProvider(ExecutionProvider):
                 self.nodes_per_block,
                 partial(self._launch, worker),
                 Path(self.script_dir, job_name).resolve() if self.script_dir else None,
+                lambda: any(other.running for other in self._blocks.values()),
                 max_failures=self._max_failures,
+                worked=self._has_joined,
                 **self._size,
             )
             self._blocks[block_id] = self._by_fleet[block.fleet] = block
@@ -162,6 +179,13 @@ class BatchProvider(ExecutionProvider):
         self.manager.close()
         if self._follower and self._follower is not threading.current_thread():
             self._follower.join()
+
+    def loss_of(self, container_id: str) -> Cause | None:
+        """Why this container's worker pool went, if the container was lost or was about to be evicted."""
+        return self._losses.get(container_id)
+
+    def _has_joined(self, container: Container) -> bool:
+        return self.notices is None or (self.notices / f"{container.id}{JOINED}").exists()
 
     def _launch(self, worker: WorkerCommand, container: Container, **options: Any) -> Process:
         config = worker.config(self._ports[worker.port].address, container.id, self.worker_init)
@@ -193,10 +217,15 @@ class BatchProvider(ExecutionProvider):
         """Parsl tells a provider nothing of its cleanup, and only BatchExecutor passes it on."""
         if self._kernel is None and self.notices is None:
             with contextlib.suppress(NoDataFlowKernelError):
-                kernel = parsl.dfk()
-                if any(getattr(executor, "provider", None) is self for executor in kernel.config.executors):
-                    self._kernel = kernel
+                self._join(parsl.dfk())
         return self._kernel is not None and self._kernel.cleanup_called
+
+    def _join(self, kernel: parsl.DataFlowKernel) -> None:
+        for executor in kernel.config.executors:
+            if isinstance(executor, BlockProviderExecutor) and executor.provider is self:
+                self._kernel = kernel
+                if executor.block_error_handler is simple_error_handler:
+                    executor.block_error_handler = give_up_on_failing_blocks
 
     def _on_event(self, event: Event) -> None:
         match event:
@@ -206,8 +235,14 @@ class BatchProvider(ExecutionProvider):
             case Allocated():
                 self._waiting = None
             case EvictionNotice(container=container):
+                self._losses[container.id] = Cause.PREEMPTED
                 self._tell_interchange(container, LEAVING)
+                with contextlib.suppress(JobEnded):
+                    self.manager.set_timer(max(event.seconds_left, 0) + EVICTION_MARGIN_SECONDS, container)
+            case TimerFired(tag=Container() as container):
+                self._call_off_eviction(container)
             case Lost(container=container, message=message):
+                self._losses.setdefault(container.id, event.cause)
                 log.warning("Container %s was lost. %s", container.id, message)
                 self._tell_interchange(container, GONE)
             case Exited(container=container):
@@ -216,6 +251,12 @@ class BatchProvider(ExecutionProvider):
             block := self._by_fleet.get(source.request.tag)
         ):
             block.observe(event)
+
+    def _call_off_eviction(self, container: Container) -> None:
+        if self.notices and container in container.request.tag.members:
+            self._losses.pop(container.id, None)
+            with contextlib.suppress(OSError):
+                (self.notices / f"{container.id}{LEAVING}").unlink()
 
     def _tell_interchange(self, container: Container, news: str) -> None:
         if self.notices:
