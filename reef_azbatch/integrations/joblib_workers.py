@@ -79,9 +79,8 @@ class Workers:
 
     def _open(self) -> Executor:
         if self._executor is None:
-            threads = str(self.threads or self._options["cores"])
-            env = dict.fromkeys(ParallelBackendBase.MAX_NUM_THREADS_VARS, threads)
-            env["LOKY_MAX_CPU_COUNT"] = str(self._options["cores"])  # What a nested n_jobs=-1 means.
+            chosen = ParallelBackendBase.MAX_NUM_THREADS_VARS if self.threads else ()
+            env = dict.fromkeys(chosen, str(self.threads))
             self._executor = Executor(
                 settings=self._settings, env=env | self._env, idle_timeout=self._idle_timeout, **self._options
             )

@@ -155,3 +155,24 @@ def test_an_interrupt_that_lands_just_before_a_blocking_call_is_not_lost(contain
             call.receive(PATIENCE)
             call.stop()
             assert isinstance(call.exception(PATIENCE), CallStopped)
+
+
+@pytest.mark.slow
+def test_messages_that_nobody_reads_do_not_fill_the_drivers_memory(batch_emulator):
+    code = """
+        import psutil
+        from reef_azbatch import Executor, current_call
+        def chatter(count):
+            for n in range(count):
+                current_call().send(bytes([n % 256]) * (1 << 20))
+        with Executor(1) as pool:
+            pool.submit(chatter, 10).result()
+            before = psutil.Process().memory_info().rss
+            (call := pool.submit(chatter, 400)).result()
+            print((psutil.Process().memory_info().rss - before) >> 20)
+            print(all(call.receive() == bytes([n % 256]) * (1 << 20) for n in range(400)))
+    """
+    with script(code, batch_emulator.settings) as driver:
+        growth, whole = driver.communicate(timeout=PATIENCE)[0].split()
+
+    assert (int(growth) < 100, whole) == (True, "True")

@@ -8,12 +8,12 @@ import math
 import pickle
 import re
 import threading
-from collections import deque
 from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from reef_azbatch.compute.evaluators.light_future import LightFuture
+from reef_azbatch.compute.evaluators.messages import Messages
 from reef_azbatch.core.events import Posted
 from reef_azbatch.driver.forks import refuse_in_fork
 from reef_azbatch.errors import BadInput, RemoteError, RemoteTraceback
@@ -85,7 +85,7 @@ class Call(LightFuture[T]):
     _checkpoint: Body = b""
     _progress: Body = b""
     _outbox: tuple[bytes, ...] = ()
-    _inbox: deque[Body] | None = None
+    _inbox: Messages | None = None
     _promise: Promise | None = None
     _in_backlog = False
     _place: Any = None  # The owner's own note of where the call waits.
@@ -146,7 +146,7 @@ class Call(LightFuture[T]):
                 raise TimeoutError(f"No message came within {timeout:g} s.")
             if not self._inbox:
                 raise EOFError("The call has ended.")
-            message = self._inbox.popleft()
+            message = self._inbox.take()
         return by_value.load_reply(message)
 
     def _instruct(self, flag: str) -> None:

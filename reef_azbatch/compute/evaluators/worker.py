@@ -10,12 +10,13 @@ import itertools
 import math
 import sys
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from reef_azbatch.compute.evaluators.call import Call, CallMessage, CallProgress, Owner, load_error
+from reef_azbatch.compute.evaluators.messages import Messages
 from reef_azbatch.compute.evaluators.printer import Printer
 from reef_azbatch.compute.snapshots.deliveries import Deliveries
 from reef_azbatch.core.events import EndReason, Exited
@@ -239,7 +240,8 @@ class Worker:
         elif kind == Kind.MESSAGE and call._promise:
             call._promise.post(CallMessage(call, body), last=False)
         elif kind == Kind.MESSAGE:
-            call._inbox = call._inbox or deque()
+            if call._inbox is None:
+                call._inbox = Messages()
             call._inbox.append(body)
         else:
             self._on_failure(call, kind, body)
