@@ -1,34 +1,31 @@
 """How `BatchExecutor` carries a task to a worker, and its result back.
 
 It is Parsl's own format, with three differences. A function is pickled again when its closure or defaults
-may have changed. Global random generators go by name. And a result is unpickled apart from Parsl's message,
-because one that fails to load there ends the thread that receives all results.
+may have changed. Global random generators and exceptions are pickled as under an `Executor`. And a result is
+unpickled apart from Parsl's message, because one that fails to load there ends the thread that receives them.
 """
 
 import contextlib
 import io
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from types import FunctionType, TracebackType
+from types import FunctionType
 from typing import Any
 
 import dill  # type: ignore[import-untyped]
 from parsl.app.errors import RemoteExceptionWrapper
 from parsl.serialize import deserialize, facade, serialize
 from parsl.serialize.errors import DeserializationError
-from tblib.pickling_support import pickle_exception, pickle_traceback  # type: ignore[import-untyped]
 
 from reef_azbatch.integrations.parsl_files import Returned, Wanted, collect, place, redirect_streams
 from reef_azbatch.integrations.unpickling import explain
+from reef_azbatch.protocol.exceptions import reduce_exception
 from reef_azbatch.protocol.generators import reduce_generator
 
 
 def _reduce(value: object) -> Any:
-    if isinstance(value, TracebackType):
-        return pickle_traceback(value)
-    # Otherwise an exception is rebuilt by calling its class with its message.
-    return pickle_exception(value) if isinstance(value, BaseException) else reduce_generator(value)
+    return reduce_exception(value) if isinstance(value, BaseException) else reduce_generator(value)
 
 
 def dump(value: object) -> bytes:
@@ -56,14 +53,14 @@ def dump_function(function: object) -> bytes:
 
 
 @lru_cache
-def _dump_unchanged(function: object, contents: Hashable) -> bytes:
+def _dump_unchanged(function: object, contents: tuple[Any, ...]) -> bytes:
     data = dump(function)
     if _contents(function) != contents:
         raise ValueError("The script changed it meanwhile.")  # Parsl launches on a thread of its own.
     return data
 
 
-def _contents(value: Any, depth: int = 12) -> Hashable:
+def _contents(value: Any, depth: int = 12) -> tuple[Any, ...]:
     """All that dill would send. Raises ValueError if that is not plain to see."""
     kind = type(value)
     if value is None or kind in (bool, int, str, bytes):

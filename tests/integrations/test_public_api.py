@@ -5,7 +5,11 @@ from driving import PROJECT
 import reef_azbatch
 
 # Behaviour that users must find the same as under an Executor.
-SHARED = {"reef_azbatch.compute.wait_notices", "reef_azbatch.protocol.generators"}
+SHARED = {
+    "reef_azbatch.compute.wait_notices",
+    "reef_azbatch.protocol.exceptions",
+    "reef_azbatch.protocol.generators",
+}
 
 
 def test_integrations_import_only_public_names():
