@@ -43,6 +43,9 @@ def commands() -> None:
 
 
 def _exit_on(number: int, _: object) -> None:
+    if number == getattr(signal, "SIGHUP", None):
+        # A closing terminal sends two, and a second signal would leave the outputs uncollected.
+        signal.signal(number, lambda *_: None)
     # Raised in the main thread, so that every `with` block on the way out does its cleaning.
     raise SystemExit(128 + number)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from reef_azbatch.core.events import Node
 from reef_azbatch.core.inputs import CancelAsked, LaunchAsked, ReleaseAsked
 from reef_azbatch.core.sizes import Size
+from reef_azbatch.driver import forks
 from reef_azbatch.driver.event_stream import EventStream
 from reef_azbatch.driver.inbox import Inbox
 from reef_azbatch.driver.launch_spec import Command, LaunchOptions, check_environment, check_launch
@@ -120,6 +121,7 @@ class Container:
             ContainerUnavailable: The container is not allocated yet, you have released it, or you
                 have read its last event.
         """
+        forks.refuse_in_fork()
         if self._node is None or self._released:
             why = (
                 "has been released"

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from reef_azbatch.core.inputs import Input
+from reef_azbatch.driver import forks
 
 
 class Inbox:
@@ -29,6 +30,7 @@ class Inbox:
 
     def post(self, happened: Input) -> None:
         """From any thread. Posts that come close together share one wake-up of the loop."""
+        forks.refuse_in_fork()
         self._queue.append(happened)
         if not self._wake_due:
             self._wake_due = True

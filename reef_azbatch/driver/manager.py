@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from reef_azbatch.cloud.sdk_version import check_sdk_version
 from reef_azbatch.core.events import Event, TimerFired
 from reef_azbatch.core.inputs import Requested
 from reef_azbatch.driver import exit_hooks, fatal_signals, forks, joined_job
@@ -65,6 +66,7 @@ class ResourceManager:
         modules: Sequence[Any] = (),
     ) -> None:
         forks.refuse_in_fork()
+        check_sdk_version()
         if not isinstance(settings, Settings | None):
             raise BadInput("settings must be a Settings, such as Settings.load(path) or Settings.local().")
         settings = settings or Settings.load()

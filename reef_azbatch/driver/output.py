@@ -54,7 +54,10 @@ class _Store:
     def read(self, start: int, size: int) -> bytes:
         with self._lock:
             self._file.seek(start)
-            return self._file.read(size)
+            data = self._file.read(size)
+            # Drops what was read ahead, or a forked child's exit would move the shared offset back by that.
+            self._file.flush()
+            return data
 
 
 def _close(file: IO[bytes]) -> None:

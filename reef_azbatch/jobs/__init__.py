@@ -4,7 +4,7 @@ Every call blocks, and also works inside a running event loop.
 """
 
 from reef_azbatch.jobs.checking import Step, check
-from reef_azbatch.jobs.cleaning import Removal, clean
+from reef_azbatch.jobs.cleaning import Cleaned, LeftJob, Removal, clean
 from reef_azbatch.jobs.fetching import Fetched
 from reef_azbatch.jobs.job import Job, list_jobs
 from reef_azbatch.jobs.logs import LogChunk
@@ -13,10 +13,12 @@ from reef_azbatch.jobs.status import DriverState, JobStatus
 from reef_azbatch.jobs.submission import submit
 
 __all__ = [
+    "Cleaned",
     "DriverState",
     "Fetched",
     "Job",
     "JobStatus",
+    "LeftJob",
     "LogChunk",
     "Removal",
     "State",

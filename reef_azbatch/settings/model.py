@@ -159,7 +159,12 @@ class Settings:
     def _gather(
         cls, path: str | os.PathLike[str] | None, overrides: dict[str, Any], skip: Iterable[str]
     ) -> "Settings":
-        found = sources.from_file(_PARSERS, path, set(skip)) | sources.from_environment(_PARSERS, set(skip))
+        in_file = sources.from_file(_PARSERS, path, set(skip))
+        found = in_file | sources.from_environment(_PARSERS, set(skip))
+        if path is not None and "in_job" in found:
+            # The variables stand for the submitter's settings, and must not hide that a file asks for more.
+            fixed = ("pool_id", "lease", "preparation_command", "release_command", *_POOL_DESCRIPTION)
+            found |= {name: in_file[name] for name in fixed if name in in_file}
         return cls(**found | sources.from_arguments(_PARSERS, overrides))
 
     def replace(self, **changes: Any) -> "Settings":

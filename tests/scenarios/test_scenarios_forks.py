@@ -59,6 +59,9 @@ with ResourceManager() as manager:
         lambda: manager.set_timer(1),
         lambda: unopened.job_id,
         running.wait,
+        running.stop,
+        container.release,
+        lambda: container.launch(["true"]),
         lambda: asyncio.run(awaited(running)),
         lambda: list(running.output()),
         run_a_job,
@@ -91,6 +94,33 @@ with ResourceManager() as manager:
 
     assert one_container(manager).launch(["true"]).wait().ok
     assert not running.done
+"""
+    run(batch_emulator, code)
+
+
+@pytest.mark.slow
+def test_a_child_s_exit_leaves_the_parent_its_modules(batch_emulator):
+    code = """
+open("helper.py", "w").close()
+with ResourceManager(Settings.load(modules=["helper.py"])) as manager:
+    assert forked(int) == 0
+    assert one_container(manager).launch(["python", "-c", "import helper"]).wait().ok
+"""
+    run(batch_emulator, code)
+
+
+def test_a_child_s_exit_leaves_the_parent_its_output(batch_emulator):
+    code = """
+from reef_azbatch.driver.output import Output, Spool
+pieces = [Output("stdout", data) for data in (b"a" * 300_000, b"b", b"c", b"d")]
+spool = Spool(10**6)
+for piece in pieces[:3]:
+    spool.append(piece)
+reader = spool.read(follow=False)
+next(reader), next(reader)
+assert forked(int) == 0
+spool.append(pieces[3])
+assert list(spool.read(follow=False)) == pieces
 """
     run(batch_emulator, code)
 

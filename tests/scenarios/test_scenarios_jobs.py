@@ -183,6 +183,7 @@ def test_a_submitted_driver_is_refused_each_setting_that_its_job_cannot_honour(b
     told = {name: attempt(lambda: Settings.load(**changes)) for name, changes in cases.items()}
     told["Settings.local()"] = attempt(Settings.local)
     same = attempt(lambda: Settings.load(vm_size="standard_d4s_v3", spot=True, inter_node=True, stop_grace=1))
+    told["Standard_NC6s_v3"] = attempt(lambda: Settings.load("gpu.toml"))
     Path("gpu.toml").rename("reef-azbatch.toml")
     told["reef-azbatch.toml"] = attempt(Settings.load)
     Path("told.json").write_text(json.dumps([told, same]))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from reef_azbatch.cloud.blobs import Blob, Blobs, input_blob
 from reef_azbatch.cloud.task_options import TaskCommand
+from reef_azbatch.driver import forks
 from reef_azbatch.driver.bootstrap.local_files import module_members
 from reef_azbatch.driver.bootstrap.parcels import Parcels
 from reef_azbatch.driver.bootstrap.reporting import with_report
@@ -34,6 +35,11 @@ class Role(Enum):
     SHIM = "reef_azbatch.node"
     GATEWAY = "reef_azbatch.node.gateway"
     RUNNER = "reef_azbatch.jobs.runner"
+
+
+def _remove_copies(folder: str) -> None:
+    if not forks.in_fork():  # The parent's nodes still import from them.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class Bootstrap:
@@ -116,7 +122,7 @@ class Bootstrap:
         if members := module_members(items, self._settings.results_dir):
             self._module_paths = [os.path.abspath(os.path.expanduser(item)) for item in items]
             self._module_copies = folder = tempfile.mkdtemp(prefix="reef-modules-")
-            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            weakref.finalize(self, _remove_copies, folder)
             for name, source in members.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(source, Path(folder, name))
