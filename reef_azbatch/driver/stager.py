@@ -122,7 +122,7 @@ class Stager:
         if prefix:
             launch.output_prefix = str(prefix)
             grants.append(Grant(prefix, WRITE_AND_CHECK))
-        elif spec.outputs:
+        if spec.outputs:
             launch.output_blob = str(tar := outputs_of(process, self._job_id))
             grants.append(Grant(tar, WRITE))
         if launch.ByteSize() > MAX_MESSAGE_BYTES:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from reef_azbatch.node.command import Commands, check_line_endings, explain_refusal
+from reef_azbatch.node.files.cache import Links
 from reef_azbatch.node.files.inputs import Inputs
 from reef_azbatch.node.files.links import LinkBook
 from reef_azbatch.node.files.outputs import Outputs
@@ -54,6 +55,7 @@ class Process:
         self._exited = Exited(process_id=launch.process_id)
         self._step = "start the process"
         self._staging: asyncio.Task[None] | None = None
+        self._links: Links = {}
         self._tree: Tree | None = None
         self._pipes: Pipes | None = None
         self.relay = Relay(launch.process_id, services.send) if launch.channel else None
@@ -127,7 +129,7 @@ class Process:
         self._raise_if_stopped()
         self._step = "fetch the input files"
         self._staging = asyncio.create_task(
-            self._services.inputs.stage(self._launch.inputs, self._scratch.work)
+            self._services.inputs.stage(self._launch.inputs, self._scratch.work, self._links)
         )
         try:
             await asyncio.wait([self._staging])
@@ -207,12 +209,14 @@ class Process:
         if failed_by_itself and (evidence := await services.disk.run(self._scratch.full_disk_evidence)):
             exited.reason, exited.detail = shim_pb2.END_REASON_DISK_FULL, evidence
         patterns = [os.fsdecode(pattern) for pattern in launch.output_patterns]
-        if launch.output_prefix:
-            exited.output_errors.extend(
-                await services.outputs.store_plain(self._scratch.work, patterns, launch.output_prefix)
+        work, blob = self._scratch.work, launch.output_blob
+        exited.output_errors.extend(await services.inputs.check(work, self._links))
+        if patterns:
+            stored, errors = await (
+                services.outputs.store_plain(work, patterns, launch.output_prefix, blob)
+                if launch.output_prefix
+                else services.outputs.store(work, patterns, blob)
             )
-        elif patterns:
-            stored, errors = await services.outputs.store(self._scratch.work, patterns, launch.output_blob)
             exited.output_errors.extend(errors)
             if stored is not None:
                 exited.outputs.CopyFrom(stored)

@@ -132,6 +132,7 @@ def test_a_sas_opens_another_account_and_is_never_shown(driver, container, data,
     assert exited.outputs_url == f"{url}/out/{driver.job_id}/{exited.process.id}/"
     assert list(data.read("out/").values()) == [b"x\n"]
     assert "403" in unstored.output_errors[0]
+    assert (unstored.ok, (unstored.outputs / "a").exists()) == (False, True)
     said = f"{exited} {exited.process._spec} {unstored} {refusal.value!r} {caplog.text}"
     assert not any(sas.partition("sig=")[2][:20] in said for sas in (good, expired))
 

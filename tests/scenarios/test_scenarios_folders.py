@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from driving import PATIENCE, python
+from azure.storage.blob import BlobServiceClient
+from driving import CLI, PATIENCE, child, cli, gated, python, until, variables
 
 from reef_azbatch import BadInput
 from reef_azbatch.driver.bootstrap.local_files import module_members
@@ -84,3 +85,36 @@ def test_launches_with_one_output_folder_each_keep_their_files(shared_driver, co
     assert [(exited.outputs / "out").read_text() for exited in exits] == [process.id for process in processes]
     assert "one" in {exited.outputs.name for exited in exits}
     assert (exits[2].outputs.name, (mine / "out").read_text()) == (f"mine.{processes[2].id}", "the user's")
+
+
+def test_a_process_whose_shared_input_was_written_to_has_not_succeeded(shared_driver, container, tmp_path):
+    Path("large").write_bytes(bytes(17 << 20))
+
+    def run(script):
+        return shared_driver.run(container, ["sh", "-c", script], files=["large"])
+
+    reader = shared_driver.started(container, gated(tmp_path / "gate"), files=["large"]).process
+    replacer = run("cp large new; chmod u+w new; echo >>new; mv -f new large")
+    writer = run("chmod u+w large; echo >>large")
+    later = run(f"test $(wc -c <large) = {17 << 20}")
+    Path("gate").touch()
+
+    assert [exited.ok for exited in (replacer, writer, later)] == [True, False, True]
+    assert "'large' is shared" in "".join(reader.wait(PATIENCE).output_errors)
+
+
+@pytest.mark.slow
+def test_outputs_for_a_prefix_outlive_a_driver_that_is_gone(batch_emulator, tmp_path):
+    storage = BlobServiceClient.from_connection_string(batch_emulator.settings.storage_connection_string)
+    target = storage.create_container("data").url
+    arguments = ["run", "-n", "1", "--output", "model", "--outputs-to", target, "--"]
+    command = gated(tmp_path / "gate", "echo trained >model")
+    with child([*CLI, *arguments, *command], env=variables(batch_emulator.settings)) as driver:
+        assert "up" in driver.stdout.readline()
+    Path("gate").touch()
+
+    (blob,) = until(lambda: [name for name in batch_emulator.blobs("reef-outputs") if name.endswith(".tar")])
+
+    fetched = cli("fetch", "--to", "out", blob.split("/")[-3], env=variables(batch_emulator.settings))
+    assert fetched.returncode == 0, fetched.stderr
+    assert Path("out/rank-0/model").read_text() == "trained\n"

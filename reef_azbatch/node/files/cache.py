@@ -7,7 +7,7 @@
         tree/           the content unpacked: `files/` and a `manifest`
 
 Cached files are read-only, but a process can still spoil one through its hard link. So each has
-the same old modification time, which any write changes, and is checked before every use.
+the same old modification time, which any write changes, and is checked before and after every use.
 """
 
 import contextlib
@@ -33,6 +33,7 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{64}-(\d+)")
 
 # A name, a mode, and a size unless it is a folder.
 _Manifest = list[tuple[str, int, int | None]]
+Links = dict[str, int]  # The path of each link into the cache, and its inode.
 
 
 class Cache:
@@ -105,19 +106,19 @@ class Entry:
                 _seal(partial, mode)
                 partial.replace(self._folder / f"{mode:03o}")
 
-    def place(self, working_folder: Path) -> bool:
-        """Put the input in a working folder. Return False if it has to be fetched first."""
+    def place(self, working_folder: Path, links: Links) -> bool:
+        """Put the input in a working folder, and add to `links`. Return False if it must be fetched."""
         if not self._folder.exists():
             return False
         pin = self.pin()
         try:
-            return self._place_tree(working_folder) if self._is_tree else self._place_file(working_folder)
+            return (self._place_tree if self._is_tree else self._place_file)(working_folder, links)
         except FileNotFoundError:
             return False  # Another shim found it spoiled, and is replacing it.
         finally:
             os.close(pin)
 
-    def _place_file(self, working_folder: Path) -> bool:
+    def _place_file(self, working_folder: Path, links: Links) -> bool:
         source = self._usable_file()
         if source is None:
             return False
@@ -128,14 +129,14 @@ class Entry:
         target = archive.contained(working_folder, self._item.file.path)
         target.parent.mkdir(parents=True, exist_ok=True)
         if self._item.shared:
-            _link(source, target)
+            _link(str(source), str(target), links)
         else:
             target.unlink(missing_ok=True)  # It may be a link into the cache.
             shutil.copyfile(source, target)
             target.chmod(self._item.file.mode & archive.PERMISSION_BITS)
         return True
 
-    def _place_tree(self, working_folder: Path) -> bool:
+    def _place_tree(self, working_folder: Path, links: Links) -> bool:
         manifest = self._intact_manifest()
         if manifest is None:
             return False
@@ -145,7 +146,8 @@ class Entry:
                 (folder := working_folder / name).mkdir(exist_ok=True)
                 folder.chmod(mode)
             else:
-                _link(f"{files}/{name}", f"{working_folder}/{name}")  # A Path costs more than the link.
+                # A Path costs more than the link.
+                _link(f"{files}/{name}", f"{working_folder}/{name}", links)
         return True
 
     def _usable_file(self) -> Path | None:
@@ -238,12 +240,22 @@ def _is_intact(path: Path | str, mode: int, size: int) -> bool:
     return (status.st_mode, status.st_size, status.st_mtime_ns) == (stat.S_IFREG | mode, size, _STAMP_NS)
 
 
-def _link(source: Path | str, target: Path | str) -> None:
+def written_to(links: Links) -> Iterator[str]:
+    """The links whose content any process has changed. One that was replaced or removed harms nobody."""
+    for path, inode in links.items():
+        with contextlib.suppress(OSError):
+            status = os.lstat(path)
+            if status.st_ino == inode and status.st_mtime_ns != _STAMP_NS:
+                yield path
+
+
+def _link(source: str, target: str, links: Links) -> None:
     try:
         os.link(source, target)
+        links[target] = os.lstat(target).st_ino
     except FileExistsError:
         os.unlink(target)
-        _link(source, target)
+        _link(source, target, links)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EMLINK, errno.EPERM, errno.ENOTSUP):
             raise

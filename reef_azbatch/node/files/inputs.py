@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reef_azbatch.node.files.cache import Cache
+from reef_azbatch.node.files.cache import Cache, Links, written_to
 from reef_azbatch.node.files.links import LinkBook
 from reef_azbatch.node.files.storage import Storage
-from reef_azbatch.node.messages import Explained
+from reef_azbatch.node.messages import Explained, presentable
 from reef_azbatch.node.threads import Threads, to_the_end
 from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.protocol.shim_pb2 import Input
@@ -45,10 +45,10 @@ class Inputs:
         self._fetches: dict[tuple[str, bool, bool, int], _Fetch] = {}
         self._may_be_over_limit = False
 
-    async def stage(self, inputs: Sequence[Input], folder: Path) -> None:
+    async def stage(self, inputs: Sequence[Input], folder: Path, links: Links) -> None:
         """Place the inputs in order. Once cancelled, this returns when nothing writes to the folder."""
         try:
-            remaining = await self._place(inputs, folder)
+            remaining = await self._place(inputs, folder, links)
             fruitless, untrimmed = 0, _BYTES_BETWEEN_TRIMS
             while remaining:
                 untrimmed += sum(item.size for item in remaining[:_INPUTS_A_ROUND])
@@ -59,7 +59,7 @@ class Inputs:
                 with contextlib.ExitStack() as fetches:
                     pins = [fetches.enter_context(self._fetching(item)) for item in missing]
                     await asyncio.gather(*map(asyncio.shield, pins))
-                    remaining = await self._place(remaining, folder)
+                    remaining = await self._place(remaining, folder, links)
                 fruitless = fruitless + 1 if len(remaining) == before else 0
                 if fruitless == _MOST_FRUITLESS_ROUNDS:
                     raise Explained(
@@ -72,6 +72,16 @@ class Inputs:
             name = os.path.relpath(error.filename, folder)
             raise Explained(f"The inputs use {name!r} as both a file and a folder. Rename one.") from None
 
+    async def check(self, folder: Path, links: Links) -> list[str]:
+        """What is wrong with the shared inputs of a process that has ended. Modes do not stop root."""
+        if not links or not (path := await self._disk.run(next, written_to(links), "")):
+            return []
+        problem = (
+            f"The input {os.path.relpath(path, folder)!r} is shared on its node, and a process wrote to it "
+            "while this one ran, so the results may be wrong. Copy a large input before changing it."
+        )
+        return [presentable(problem)]
+
     async def trim_cache(self) -> None:
         """Bring the cache back within its limit, which inputs in use are allowed to exceed."""
         if self._may_be_over_limit:
@@ -79,13 +89,13 @@ class Inputs:
             if not await self._disk.run(self._cache.trim, self.cache_limit):
                 self._may_be_over_limit = True
 
-    async def _place(self, inputs: Sequence[Input], folder: Path) -> Sequence[Input]:
+    async def _place(self, inputs: Sequence[Input], folder: Path, links: Links) -> Sequence[Input]:
         """Place inputs up to the first that is not cached, and return the rest."""
         abandoned = threading.Event()
 
         def place() -> Sequence[Input]:
             for index, item in enumerate(inputs):
-                if abandoned.is_set() or not self._cache.entry(item).place(folder):
+                if abandoned.is_set() or not self._cache.entry(item).place(folder, links):
                     return inputs[index:]
             return []
 

@@ -33,6 +33,7 @@ class LinkBook:
         self._users: Counter[str] = Counter()
         self._held: dict[str, _Held] = {}
         self._asked: dict[str, asyncio.Future[str | NoLink]] = {}
+        self._asked_at: dict[str, float] = {}  # The oldest first.
         self._unsent: list[str] = []
         self._renewals: dict[str, asyncio.TimerHandle | None] = {}
 
@@ -72,8 +73,14 @@ class LinkBook:
         held = self._held.get(blob)
         return held.url if held else None
 
+    def longest_wait(self) -> float:
+        """The seconds for which the driver has left a request unanswered."""
+        now = time.monotonic()
+        return now - next(iter(self._asked_at.values()), now)
+
     def receive(self, links: Links) -> None:
         for link in links.links:
+            self._asked_at.pop(link.blob, None)
             if asked := self._asked.pop(link.blob, None):
                 asked.set_result(link.url or NoLink(link.error))
             if link.url and link.blob in self._users:
@@ -88,6 +95,7 @@ class LinkBook:
     def _ask(self, blob: str) -> asyncio.Future[str | NoLink]:
         if blob not in self._asked:
             self._asked[blob] = self._loop.create_future()
+            self._asked_at[blob] = time.monotonic()
             if not self._unsent:
                 self._loop.call_soon(self._send_requests)
             self._unsent.append(blob)

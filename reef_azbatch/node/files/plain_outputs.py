@@ -21,11 +21,12 @@ class PlainOutputs:
         self._links = links
         self._network = Threads(_PARALLEL_UPLOADS)
 
-    async def store(self, members: Sequence[tuple[str, Path]], prefix: str) -> list[str]:
-        """Return what went wrong."""
+    async def store(self, members: Sequence[tuple[str, Path]], prefix: str) -> tuple[list[str], set[str]]:
+        """Return what went wrong, and the names that were stored."""
         waiting = deque(members)
         problems: list[str] = []
         fatal: list[str] = []
+        stored: set[str] = set()
 
         async def work() -> None:
             while waiting and not fatal:
@@ -37,6 +38,7 @@ class PlainOutputs:
                 try:
                     with self._links.wanted(blob):
                         await self._network.run(self._upload, path, blob)
+                    stored.add(name)
                 except Rejected as error:
                     problems.append(f"Could not upload {name!r}. {error}")
                 except Explained as error:
@@ -48,7 +50,7 @@ class PlainOutputs:
         await asyncio.gather(*(work() for _ in range(_PARALLEL_UPLOADS)))
         if more := len(fatal[1:]) + len(waiting):
             fatal[1:] = [f"For that reason, {more} more of the outputs were not uploaded."]
-        return fatal + sorted(problems)
+        return fatal + sorted(problems), stored
 
     def _upload(self, path: Path, blob: str) -> None:
         upload = NewBlob(self._storage, blob)
