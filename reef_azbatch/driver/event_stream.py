@@ -27,7 +27,14 @@ from reef_azbatch.core.events import (
 )
 from reef_azbatch.core.processes import released_first
 from reef_azbatch.driver.monitor import Feed, Monitor, Nothing
-from reef_azbatch.errors import ContainerLost, ContainerUnavailable, DriverStalled, JobEnded, ReefError
+from reef_azbatch.errors import (
+    BadInput,
+    ContainerLost,
+    ContainerUnavailable,
+    DriverStalled,
+    JobEnded,
+    ReefError,
+)
 
 if TYPE_CHECKING:
     from reef_azbatch.driver.container import Container
@@ -50,6 +57,8 @@ class Promise:
         self._stream = stream
 
     def post(self, event: Posted, *, last: bool = True) -> None:
+        if not isinstance(event, Posted):
+            raise BadInput(f"An event of your own must be a subclass of Posted, not {type(event).__name__}.")
         self._stream.settle_promise(self, event, last=last)
 
     def cancel(self) -> None:

@@ -20,7 +20,7 @@ from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol.archive import MAX_DEPTH
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import read_toml
-from reef_azbatch.settings.sources import FILE_NAME, variable_of
+from reef_azbatch.settings.sources import FILE_NAME, FILES_READ, variable_of
 
 if TYPE_CHECKING:
     from reef_azbatch.driver.git_ignore import GitIgnore
@@ -273,6 +273,8 @@ def _is_secret(name: str) -> bool:
 
 def _holds_settings(path: Path, status: os.stat_result) -> bool:
     """By content, so that another account's settings file stays too, though this process never read it."""
+    if any(path.name == file.name and path.resolve() == file for file in tuple(FILES_READ)):
+        return True
     small = stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_SETTINGS_FILE
     if not small or not _MAY_BE_SETTINGS.search(path.name):
         return False

@@ -58,7 +58,8 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
     outcome = await Records(account, status.id).read(Outcome, records.OUTCOME)
     stored = await account.shelves.under(job_blob(status.id, ""))
     removed = set(outcome.removed if outcome else ())
-    archives = _places(status.id, [item for item in stored if item.blob.name not in removed])
+    kept = [item for item in stored if item.blob.name not in removed]
+    archives = _places(status.id, kept, outcome.places if outcome else {})
     ledger = FetchLedger(folder, status.id)
     versions = {item.blob.name: f"{item.etag} {place}" for item, place in archives}
     await asyncio.to_thread(ledger.remove_outdated, versions, removed)
@@ -110,17 +111,19 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
     return Fetched(folder, written, unchanged, conflicts, tuple(errors), deleted, complete, skipped)
 
 
-def _places(job_id: str, stored: list[Listed]) -> list[tuple[Listed, str]]:
+def _places(job_id: str, stored: list[Listed], given: dict[str, str]) -> list[tuple[Listed, str]]:
     """Each archive, with the folder that it goes in. The driver's own files go at the top."""
     places: dict[str, Listed] = {}
     prefix = job_blob(job_id, "").name
-    # After a rerun two processes may have had the same folder. The later one keeps its name.
-    for item in sorted(stored, key=lambda item: (item.modified, item.blob.name), reverse=True):
+    # After a rerun two processes may have had the same folder. Unless the driver has said which had the name,
+    # the later one keeps it.
+    for item in sorted(stored, key=lambda i: (i.blob.name in given, i.modified, i.blob.name), reverse=True):
         name = item.blob.name.removeprefix(prefix)
         if name == records.FOLDER + records.FILES:
             places[""] = item
         elif not name.startswith(records.FOLDER) and (path := PurePosixPath(name)).suffix == ".tar":
-            places[f"{path.stem}.{path.parts[0]}" if path.stem in places else path.stem] = item
+            spare = f"{path.stem}.{path.parts[0]}"
+            places[spare if path.stem in places or given.get(item.blob.name) == spare else path.stem] = item
     return [(item, place) for place, item in places.items()]
 
 

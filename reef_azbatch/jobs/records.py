@@ -73,6 +73,8 @@ class Outcome:
     error: str = ""
     files_sha256: str | None = None
     removed: list[str] = field(default_factory=list)  # Archives of outputs whose folder the driver removed.
+    # For archives whose processes shared an `output_folder`, the name that each had on the driver's disk.
+    places: dict[str, str] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)  # A sentence for each link or pipe that was not stored.
 
 

@@ -93,7 +93,11 @@ class Runner:
             try:
                 stored = await self._workspace.store_changes()
                 outcome = replace(
-                    outcome, files_sha256=stored.sha256, removed=stored.removed, skipped=stored.skipped
+                    outcome,
+                    files_sha256=stored.sha256,
+                    removed=stored.removed,
+                    places=stored.places,
+                    skipped=stored.skipped,
                 )
                 errors += stored.errors
             except (ReefError, OSError) as error:

@@ -6,6 +6,7 @@ import hashlib
 import os
 import stat
 import tempfile
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -30,10 +31,11 @@ Members = dict[str, Path]
 
 @dataclass
 class Stored:
-    """`sha256`, `removed` and `skipped` are for the `Outcome`."""
+    """All but `errors` are for the `Outcome`."""
 
     sha256: str | None = None
     removed: list[str] = field(default_factory=list)
+    places: dict[str, str] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
@@ -102,11 +104,14 @@ class Workspace:
         latest = {Path(note.folder): note for note in notes}
         own, inside = self._split(_members(self.folder, stored), latest)
         archives: dict[Blob, Members] = {}
+        uses = Counter(PurePosixPath(note.blob).name for note in notes)
         for note in notes:
             folder = Path(note.folder)
             if latest[folder] is not note or not os.path.isdir(folder):
                 stored.removed.append(note.blob)
                 continue
+            if uses[PurePosixPath(note.blob).name] > 1:
+                stored.places[note.blob] = folder.name
             members = inside[folder] if folder in inside else _members(folder.resolve(), stored)
             if {name: stamp(path) for name, path in members.items()} != note.stamps:
                 archives[in_storage[note.blob]] = members

@@ -10,6 +10,7 @@ from reef_azbatch.errors import BadInput, SettingsError
 from reef_azbatch.settings.parsers import read_toml
 
 FILE_NAME = "reef-azbatch.toml"
+FILES_READ: set[Path] = set()  # So that none is shipped, whatever its name.
 VARIABLE_PREFIX = "REEF_AZBATCH_"
 ACCOUNT_VARIABLES = {
     "endpoint": "AZURE_BATCH_ENDPOINT",
@@ -67,6 +68,7 @@ def from_file(
             f"{file} is not valid TOML: {error}. Write one `name = value` a line, with text in quotes "
             "('single' ones if it has backslashes), and true and false in lower case."
         ) from None
+    FILES_READ.add(file.resolve())
     values: dict[str, Any] = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")

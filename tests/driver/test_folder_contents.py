@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from reef_azbatch import BadInput
+from reef_azbatch import BadInput, Settings
 from reef_azbatch.compute.sweeps import shipped
 from reef_azbatch.driver.bootstrap.local_files import module_members
 from reef_azbatch.driver.bootstrap.requirements import gather
@@ -66,6 +66,15 @@ def test_the_rule_holds_however_the_path_is_spelled(files, prefix, monkeypatch):
 
     assert names(files.format(Path.cwd()) if files else {"in": "."}) == {prefix + name for name in GOES}
     assert {name for name in STAYS | GOES if is_left_out(name)} == set(STAYS)
+
+
+def test_a_settings_file_that_was_read_stays_whatever_its_name():
+    Path("keys.txt").write_text("stop_grace = 3\n")
+    assert not is_left_out("keys.txt")
+
+    Settings.load("keys.txt")
+
+    assert is_left_out("keys.txt")
 
 
 def test_a_name_is_judged_even_if_its_file_is_gone():

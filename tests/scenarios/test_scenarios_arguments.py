@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from driving import PATIENCE
 
-from reef_azbatch import BadInput, Fleet, Gang, GangFailed, LaunchError
+from reef_azbatch import BadInput, Fleet, Gang, GangFailed, LaunchError, Released
 from reef_azbatch.driver.launch_spec import LaunchOptions
 
 
@@ -157,3 +157,13 @@ def test_the_arguments_of_the_network(start):
             with pytest.raises(BadInput, match="host"):
                 network.reach(host, port)
     assert driver.run(witness, ["true"]).ok
+
+
+def test_only_an_event_of_ones_own_can_be_posted(shared_driver, container):
+    promise = shared_driver.promise()
+
+    with pytest.raises(BadInput, match="Posted, not Released"):
+        promise.post(Released(container, idle=False))
+
+    promise.cancel()
+    assert shared_driver.run(container, ["true"]).ok

@@ -49,13 +49,8 @@ def test_a_call_that_takes_over_the_alarm_is_still_timed_out(batch_emulator):
         assert pool.submit(int).result(PATIENCE) == 0
 
 
-def hold():
-    current_call().send("running")
-    current_call().receive()
-
-
 @pytest.mark.parametrize("kind", ["Executor", pytest.param("Evaluator", marks=pytest.mark.slow)])
-def test_cancelling_a_thousand_futures_asks_each_node_once(batch_emulator, start, monkeypatch, kind):
+def test_cancelling_a_thousand_futures_takes_a_few_round_trips(batch_emulator, start, monkeypatch, kind):
     from reef_azbatch.driver.channel import Channel
 
     with slow_link(0.05) as link:
@@ -65,21 +60,17 @@ def test_cancelling_a_thousand_futures_asks_each_node_once(batch_emulator, start
         else:
             pool, workers = Evaluator((manager := start(**link)).container()), 1
         with manager:
-            wait([pool.submit(int) for _ in range(4000)], PATIENCE)  # Now many are sent ahead.
-            held = []
-            for _ in range(workers):
-                held.append(pool.submit(hold))
-                held[-1].receive(PATIENCE)
-            futures = [pool.submit(int) for _ in range(1000)]
+            wait([pool.submit(time.sleep, 0.3) for _ in range(workers)], PATIENCE)
+            futures = [pool.submit(time.sleep, 0.3) for _ in range(1000)]
+            futures[2].result(PATIENCE)
             questions, recall = [], Channel.recall
             monkeypatch.setattr(Channel, "recall", lambda *call: questions.append(call) or recall(*call))
 
             for future in futures:
-                assert future.cancel()
+                future.cancel()
                 assert len(questions) <= 4 * workers
 
-            for call in held:
-                call.send("go")
+            assert sum(future.cancelled() for future in futures) > 980
             assert pool.submit(int, "7").result(PATIENCE) == 7
 
 

@@ -95,6 +95,20 @@ def test_fetch_gives_the_folders_as_the_driver_left_them(batch_emulator, submit,
 
 
 @slow
+def test_folders_of_one_name_are_fetched_under_the_names_that_the_driver_saw(submit):
+    job = submit("""
+        with ResourceManager() as manager:
+            folders = [*produce(manager, "same"), *produce(manager, "same"), *produce(manager, "same")]
+        for folder in folders:
+            (folder / "name").write_text(folder.name)
+    """)
+
+    assert job.wait(PATIENCE).ok, log(job)
+    assert job.fetch("out").ok
+    assert [path.read_text() == path.parent.name for path in Path("out").glob("same*/name")] == [True] * 3
+
+
+@slow
 def test_an_early_fetch_keeps_its_files_once_storage_is_emptied(submit, tmp_path):
     code = """
         with ResourceManager() as manager:
