@@ -53,10 +53,10 @@ class ItemList:
     @classmethod
     def write(cls, path: Path, texts: Iterable[str], limits: Limits = LIMITS) -> "ItemList":
         """Raises BadInput as soon as `texts` passes a limit."""
-        count = size = 0
+        count, size, encode = 0, 0, json.JSONEncoder().encode
         with path.open("w", encoding="ascii", newline="\n") as file:
             for text in texts:
-                size += file.write(f"{json.dumps(text)}\n")
+                size += file.write(f"{encode(text)}\n")
                 count += 1
                 if count > limits.items or size > limits.bytes:
                     limit = f"{limits.items:,} items" if count > limits.items else format_size(limits.bytes)

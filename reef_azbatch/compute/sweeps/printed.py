@@ -12,6 +12,7 @@ import json
 import mmap
 import os
 import struct
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +64,9 @@ class Printed:
         self._target = _Target(file and [file.st_dev, file.st_ino], str(self._path) if self._path else None)
         with saving(folder.path):
             self._start = self._rewrite()
+            self._record = folder.printed.open("r+b", buffering=0)
+        # Not sooner, since a thread that a slow reader holds up may still finish its item.
+        weakref.finalize(self, self._record.close).atexit = False
 
     def __contains__(self, number: int) -> bool:
         return bool(self._flags[number])
@@ -87,9 +91,9 @@ class Printed:
         self._flags[number] = printed
 
     def _write(self, number: int, slot: int) -> None:
-        with saving(self._folder.path), self._folder.printed.open("r+b", buffering=0) as record:
-            record.seek(self._start + _SLOT.size * (number - 1))
-            record.write(_SLOT.pack(slot))
+        with saving(self._folder.path):
+            self._record.seek(self._start + _SLOT.size * (number - 1))
+            self._record.write(_SLOT.pack(slot))
 
     def _rewrite(self) -> int:
         """Settle what earlier runs left in doubt. Returns where the slots start."""
