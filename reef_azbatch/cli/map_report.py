@@ -1,5 +1,6 @@
 """What a map shows while it runs."""
 
+import contextlib
 import os
 import reprlib
 import select
@@ -62,8 +63,7 @@ class _Pipe:
 class Report:
     """Prints items from their folders, on a thread of its own: a slow reader costs no node time or memory.
 
-    Stdout gets only good results, each once over all runs. What a failed item printed goes to stderr,
-    since the item may run again.
+    Each good result is printed once over all runs. A failed item is printed by the run in which it failed.
     """
 
     def __init__(
@@ -184,17 +184,17 @@ class Report:
             _open(folder / "stderr") as err,
             self._console.unaltered() as write,
         ):
-            if entry.shelf is Shelf.DONE:
-                with self._printed.printing(entry.number) as skip:
-                    out.seek(skip)
-                    while block := out.read(MIB):
-                        # Counted only once written: part of a write that failed makes more seem unread.
-                        write("stdout", block)
-                        self._pipe.written += len(block)
+            good = entry.shelf is Shelf.DONE
+            with self._printed.printing(entry.number) if good else contextlib.nullcontext(0) as skip:
+                out.seek(skip)
+                while block := out.read(MIB):
+                    # Counted only once written: part of a write that failed makes more seem unread.
+                    write("stdout", block)
+                    self._pipe.written += len(block)
+            if good:
                 self._pipe.add(entry.number)
-            for file in (out, err):
-                while block := file.read(MIB):
-                    write("stderr", block)
+            while block := err.read(MIB):
+                write("stderr", block)
 
     def _finished(self) -> Iterator[Entry]:
         position = 0

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # It marks a job's results folder, and holds the version of that folder's format.
 FORMAT_FILE = ".reef-format"
+SWEEP_FOLDER, SWEEP_LOCK = ".sweep", "lock"  # They mark a map's results folder.
 MOST_NAMES_SAID = 8
 
 
@@ -174,7 +175,7 @@ class Walker:
             if not whole:
                 reason = _judge(path, status) or (_judge_target(path, status, top) if is_link else None)
             if not reason and level.ignore:
-                reason = _judge_code(name, is_folder, level.ignore, () if level.prefix else built)
+                reason = _judge_code(path, is_folder, level.ignore, () if level.prefix else built)
             if reason := reason or self._judge_place(path, status, is_link, levels):
                 if reason is not Reason.LITTER:
                     self._left_out[path] = reason
@@ -220,6 +221,10 @@ def is_left_out(name: str, folder: Path = Path()) -> bool:
     return False
 
 
+def holds_a_sweep(folder: Path) -> bool:
+    return os.path.exists(folder / SWEEP_FOLDER / SWEEP_LOCK)
+
+
 def _judge(path: Path, status: os.stat_result | None) -> Reason | None:
     name, is_folder = path.name, status is not None and stat.S_ISDIR(status.st_mode)
     if _LITTER.match(name):
@@ -257,11 +262,13 @@ def _judge_target(link: Path, status: os.stat_result, top: Path) -> Reason | Non
     return None
 
 
-def _judge_code(name: str, is_folder: bool, ignore: "GitIgnore", built: Collection[str]) -> Reason | None:
-    if _LITTER_IN_CODE.match(name):
+def _judge_code(path: Path, is_folder: bool, ignore: "GitIgnore", built: Collection[str]) -> Reason | None:
+    if _LITTER_IN_CODE.match(name := path.name):
         return Reason.LITTER
     if name in _ENVIRONMENTS_IN_CODE:
         return Reason.ENVIRONMENT
+    if is_folder and holds_a_sweep(path):
+        return Reason.RESULTS
     if is_folder and name in built:
         return Reason.BUILT
     return Reason.IGNORED if ignore.ignores(name, is_folder) else None

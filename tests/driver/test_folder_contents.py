@@ -77,6 +77,14 @@ def test_a_settings_file_that_was_read_stays_whatever_its_name():
     assert is_left_out("keys.txt")
 
 
+def test_a_maps_results_are_no_part_of_a_module():
+    Path("pkg/out/.sweep").mkdir(parents=True)
+    for name in ("__init__.py", "out/sweep.json", "out/.sweep/lock"):
+        Path("pkg", name).touch()
+
+    assert list(module_members(["pkg"], Path("reef-results"))) == ["pkg/__init__.py"]
+
+
 def test_a_name_is_judged_even_if_its_file_is_gone():
     assert [is_left_out(name) for name in ("a/.git/HEAD", "a/.env", "a/b.py")] == [True, True, False]
 

@@ -116,14 +116,13 @@ def test_a_folder_without_a_record_prints_to_a_pipe_what_its_order_held_back():
 
 
 @slow
-def test_a_failed_try_leaves_nothing_among_the_results():
-    first = finish("-k", third=FAIL)
+def test_a_failed_item_is_printed_and_so_is_its_later_success():
+    finish("-k", third=FAIL)
     Path("out/gate").touch()
 
     second = finish("-k", "--resume", third=FAIL)
 
-    assert lines() == ALL[:2] + ALL[3:] + ALL[2:3]
-    assert "half a li" in first.stderr
+    assert "".join(lines()) == "".join([*ALL[:2], "half a li", *ALL[3:], ALL[2]])
     assert "Item 3 will be out of order" in second.stderr
     finish("-k", "--resume", third=FAIL, mode="w")
     assert lines() == ALL

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from reef_azbatch.compute.sweeps import shipped
 from reef_azbatch.compute.sweeps.items import ItemList
-from reef_azbatch.compute.sweeps.own_files import LOCK, PRIVATE
 from reef_azbatch.compute.sweeps.plan import Plan
 from reef_azbatch.compute.sweeps.program import OWN_OUTPUT, Program, checksums
 from reef_azbatch.driver.file_scan import Piece
-from reef_azbatch.driver.folder_contents import FORMAT_FILE, is_left_out
+from reef_azbatch.driver.folder_contents import FORMAT_FILE, SWEEP_FOLDER, SWEEP_LOCK, is_left_out
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ def with_own_output(old: Description, new: Description) -> Description:
 def _comparable(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
     """The names that differ, but for results, a map's own output, and what shipped folders leave out."""
     names = old.keys() | new.keys()
-    results = _folders_with(names, f"{PRIVATE}/{LOCK}", FORMAT_FILE)
+    results = _folders_with(names, f"{SWEEP_FOLDER}/{SWEEP_LOCK}", FORMAT_FILE)
     environments = _folders_with(old, "pyvenv.cfg", "conda-meta/history")
     for name in names:
         if old.get(name) == new.get(name) or OWN_OUTPUT in (old.get(name), new.get(name)):

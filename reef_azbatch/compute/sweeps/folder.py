@@ -18,7 +18,7 @@ from reef_azbatch.compute.sweeps.description import (
 )
 from reef_azbatch.compute.sweeps.items import ItemList
 from reef_azbatch.compute.sweeps.ledger import Entry, Ledger, Shelf
-from reef_azbatch.compute.sweeps.own_files import LOCK, PRIVATE
+from reef_azbatch.driver.folder_contents import SWEEP_FOLDER, SWEEP_LOCK
 from reef_azbatch.driver.journal_format import SUBMITTED_FOLDER
 from reef_azbatch.errors import BadInput, ReefError
 
@@ -39,7 +39,7 @@ class ResultsFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._private = path.absolute() / PRIVATE
+        self._private = path.absolute() / SWEEP_FOLDER
         self.work = self._private / WORK
         self.printed = self._private / PRINTED
         self._count = 0
@@ -61,8 +61,8 @@ class ResultsFolder:
         """Raises BadInput if a name that a sweep writes or deletes is someone else's. It only reads."""
         with self._usable():
             names = os.listdir(self.path) if os.path.lexists(self.path) else []
-            if PRIVATE in names and not self._private_is_ours():
-                raise self._foreign(PRIVATE)
+            if SWEEP_FOLDER in names and not self._private_is_ours():
+                raise self._foreign(SWEEP_FOLDER)
             description = self.description() if DESCRIPTION in names else None
             for name in sorted(names):
                 if description is None:
@@ -167,8 +167,8 @@ class ResultsFolder:
         if not self._private.is_dir():
             return False
         names = {name for name in os.listdir(self._private) if not name.startswith(".")}
-        if LOCK in names:
-            return not os.path.getsize(self._private / LOCK)
+        if SWEEP_LOCK in names:
+            return not os.path.getsize(self._private / SWEEP_LOCK)
         # A copy or a backup may have dropped the lock.
         return not names or (ITEMS in names and (self.path / DESCRIPTION).exists())
 
@@ -192,7 +192,7 @@ class ResultsFolder:
 
     def _take_lock(self) -> sqlite3.Connection:
         # SQLite's is the standard library's one lock that works on every system and dies with its holder.
-        lock = sqlite3.connect(self._private / LOCK, timeout=0, isolation_level=None)
+        lock = sqlite3.connect(self._private / SWEEP_LOCK, timeout=0, isolation_level=None)
         try:
             lock.execute("PRAGMA journal_mode = OFF")
             lock.execute("BEGIN EXCLUSIVE")

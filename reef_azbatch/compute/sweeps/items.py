@@ -11,8 +11,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
-from reef_azbatch.compute.sweeps.own_files import OwnOutput, is_results_folder
-from reef_azbatch.driver.folder_contents import is_left_out
+from reef_azbatch.compute.sweeps.own_files import OwnOutput
+from reef_azbatch.driver.folder_contents import holds_a_sweep, is_left_out
 from reef_azbatch.driver.launch_spec import MAX_COMMAND_BYTES
 from reef_azbatch.errors import BadInput
 from reef_azbatch.units import MIB, format_size
@@ -134,7 +134,7 @@ def matching_files(
     named = {part for part in Path(expanded).parts if not glob.has_magic(part)}
 
     def is_unwanted(path: Path) -> bool:
-        return path.name not in named and (is_left_out(path.name, path.parent) or is_results_folder(path))
+        return path.name not in named and (is_left_out(path.name, path.parent) or holds_a_sweep(path))
 
     @cache
     def in_unwanted(folder: Path) -> bool:

@@ -11,13 +11,7 @@ import psutil
 
 from reef_azbatch.driver.file_scan import LoneFile, Pack, Piece
 
-# In a results folder.
-PRIVATE, LOCK = ".sweep", "lock"
 STDOUT, STDERR = 1, 2
-
-
-def is_results_folder(path: Path) -> bool:
-    return os.path.exists(path / PRIVATE / LOCK)
 
 
 def file_behind(descriptor: int) -> os.stat_result | None:
