@@ -1,14 +1,17 @@
 """Mends what cloudpickle does to the functions and classes of a script, which travel by value.
 
 All use of cloudpickle's private names is here. Stored sweeps name `_cache`, `own_generator`,
-`make_exception` and `fill_exception` by their modules, so those must stay importable from where they are.
+`make_exception`, `fill_exception` and `change` by their modules, so those must stay where they are.
 """
 
 import functools
+import importlib
 import pickle
+import sys
+import weakref
 from collections import ChainMap, deque
 from collections.abc import Callable, Iterable, Mapping
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -79,6 +82,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             **cloudpickle.Pickler.dispatch_table.maps[0],
             CACHED_FUNCTION: reduce_cached_function,
             functools.cached_property: _reduce_cached_property,
+            # A `singledispatch` function has one.
+            weakref.WeakKeyDictionary: lambda table: (weakref.WeakKeyDictionary, (dict(table),)),
         },
         *cloudpickle.Pickler.dispatch_table.maps[1:],
     )
@@ -90,6 +95,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, type):
             by_name = can_be_imported(value)
             return _internals._class_reduce(value) if by_name else _internals._dynamic_class_reduce(value)
+        if issubclass(kind, ModuleType) and kind is not ModuleType and value.__name__ in sys.modules:
+            return importlib.import_module, (value.__name__,)
         if issubclass(kind, BaseException) and kind not in self.dispatch_table:
             return reduce_exception(value)
         return reduce_generator(value)

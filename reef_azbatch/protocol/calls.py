@@ -52,7 +52,7 @@ class Recipe(NamedTuple):
 
     A step is (holder, name, value, chunks, linked values). With a holder, it sets that attribute of it,
     or deletes it if there are no chunks. Otherwise it only loads the value: as a holder if the name is
-    `MAKE`, or for later steps to link to.
+    `MAKE` or `IMPORT`, or for later steps to link to.
     """
 
     modules: tuple[int, ...]  # A pickled `Modules`.
@@ -70,7 +70,7 @@ class Modules(NamedTuple):
 
 
 # Names in steps that are not attributes.
-MAKE, SUBMODULES, CACHE = "<make>", "<submodules>", "<cache>"
+MAKE, IMPORT, SUBMODULES, CACHE, MEMBERS = "<make>", "<import>", "<submodules>", "<cache>", "<members>"
 
 Body = bytes | bytearray | memoryview
 Packet = tuple[int, int, Body]

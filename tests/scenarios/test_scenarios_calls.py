@@ -215,8 +215,8 @@ def test_what_the_script_sets_in_its_modules_is_seen_and_the_rest_is_the_workers
         """,
         config="""
         import os, pathlib, threading
-        RATE, = [1]
-        OPTIONS = {"depth": 1}
+        RATE = 1
+        OPTIONS = {"depth": 1, "lock": threading.Lock()}
         FOLDER, LAYERS = pathlib.Path("data"), list(range(1))
         PID, LOCK = os.getpid(), threading.Lock()
         class Model:
@@ -306,6 +306,67 @@ def test_objects_that_globals_share_stay_shared(passes):
     """)
 
 
+def test_a_global_stays_when_one_that_shares_an_object_with_it_changes(passes):
+    passes("""
+        OPTIONS = {"calls": 0}
+        PARAMS, STATE = {"options": OPTIONS, "rate": 0}, {"options": OPTIONS}
+        def load(): STATE["model"] = PARAMS["rate"], "loaded"
+        def use():
+            PARAMS["options"]["calls"] += 1
+            return PARAMS["rate"], STATE["model"], STATE["options"]["calls"]
+        with Executor(1, initializer=load) as pool:
+            for PARAMS["rate"] in range(40):
+                assert run(use) == (PARAMS["rate"], (0, "loaded"), PARAMS["rate"] + 1)
+    """)
+
+
+def test_what_a_module_keeps_for_itself_is_each_workers_own(passes):
+    passes(
+        """
+        import helper
+        from helper import *
+        def use(): return helper.use(Colour.RED)
+        local = use()
+        with Executor(1) as pool, Executor(1) as other:
+            seen = [local, run(use), use(), other.submit(use).result()]
+            assert {each[:3] for each in seen} == {(Colour.RED, True, (1,))}
+            assert len({each[3] for each in seen}) == 4
+            assert len({each[4] for each in seen}) == 3
+            helper.set_rate(2)
+            assert run(helper.rate) == 2
+
+            busy = pool.submit(lambda: __import__("reef_azbatch").current_call().receive())
+            first = pool.options(cost=1).submit(helper.late)
+            vars(helper)["LATE"] = "changed"
+            second = pool.options(cost=9).submit(helper.late)
+            busy.send("go")
+            assert (first.result(), second.result()) == ("as imported", "changed")
+        """,
+        helper="""
+        import enum, functools, os, random, sqlite3
+        class Colour(enum.Enum):
+            RED = 1
+        MISSING, RNG, INFO, LATE = object(), random.Random(), {}, "as imported"
+        INFO["pid"] = os.getpid()
+        SCALE = 1
+        ready = False
+        _database = None
+        def set_rate(rate):
+            global SCALE
+            SCALE = rate
+        @functools.cache
+        def rate(): return SCALE
+        def late(): return LATE
+        def use(colour, default=MISSING):
+            global ready, _database
+            if not ready:
+                ready, _database = True, sqlite3.connect(":memory:")
+            row = _database.execute("select 1").fetchone()
+            return colour, default is MISSING, row * rate(), RNG.random(), INFO["pid"]
+        """,
+    )
+
+
 @slow
 def test_classes_of_every_kind_behave_as_they_do_locally(passes):
     passes("""
@@ -323,7 +384,8 @@ def test_classes_of_every_kind_behave_as_they_do_locally(passes):
             def __repr__(self): return "first " + super().__repr__()[:1]
         class Colour(enum.Enum):
             RED = 1
-            def loud(self): return self.name * SCALE
+            def __init__(self, value): self.double = 2 * value
+            def loud(self): return self.name * SCALE * self.double
         class Shape(abc.ABC, typing.Generic[T]):
             @abc.abstractmethod
             def area(self): ...
@@ -333,6 +395,14 @@ def test_classes_of_every_kind_behave_as_they_do_locally(passes):
             tags: tuple = dataclasses.field(default_factory=tuple)
             @property
             def area(self): return self.side ** 2 * SCALE
+        @dataclasses.dataclass(frozen=True)
+        class Key:
+            x: int
+            def __call__(self): return NAMES[self]
+        NAMES = {Key(1): "one"}
+        @functools.singledispatch
+        def kind(value): return "other"
+        kind.register(int, lambda value: "int")
         Square.known = {Square(1), Square(2)}
         Shape.register(int)
         Pair = collections.namedtuple("Pair", "a b")
@@ -343,6 +413,7 @@ def test_classes_of_every_kind_behave_as_they_do_locally(passes):
             return (
                 [(key, repr(cls())) for key, cls in Plugin.registry], MADE, Colour.RED, Colour(1).loud(),
                 Square(3), Square(3).area, Square(2) in Square.known, isinstance(1, Shape), Pair(1, 2),
+                Key(1)(), kind(1), kind(''),
                 scaled(2), Local.limit, xml.dom.minidom.parseString("<a/>").firstChild.tagName,
             )
         def by_name(name): return globals()[name], eval("LIMIT")

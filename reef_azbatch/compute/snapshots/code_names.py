@@ -42,13 +42,13 @@ def names_in(code: CodeType) -> Names:
 def named_modules(function: FunctionType) -> list[ModuleType]:
     """The imported modules that it can reach by name, such as `xml.dom` through a global `xml`."""
     names, namespace = names_in(function.__code__), function.__globals__
-    held = [namespace.get(name) for name in names.globals]
+    held: list[Any] = [namespace.get(name) for name in names.globals]
     held += map(contents_of, function.__closure__ or ())
-    found = [value for value in held if type(value) is ModuleType]
+    found = [value for value in held if issubclass(type(value), ModuleType)]
     for module in found:  # Which grows.
         if "__path__" in (contents := vars(module)):
             inside = (contents.get(name) for name in names.all)
-            found += [value for value in inside if type(value) is ModuleType and value not in found]
+            found += [value for value in inside if issubclass(type(value), ModuleType) and value not in found]
     return [module for module in found if sys.modules.get(module.__name__) is module]
 
 
@@ -65,9 +65,8 @@ def _read(code: CodeType) -> Names:
     found = [step.argval for step in steps if step.opname in _GLOBAL_OPERATIONS]
     every = [name for each in codes for name in each.co_names]
     text = " ".join(constant for each in codes for constant in each.co_consts if type(constant) is str)
-    if dynamic := not _DYNAMIC.isdisjoint(found):
-        found += re.findall(r"\w+", text)
-    elif "query" in every or "eval" in every:  # As in pandas: table.query("size > @limit").
+    dynamic = not _DYNAMIC.isdisjoint(found)
+    if "query" in every or "eval" in every:  # As in pandas: table.query("size > @limit").
         found += re.findall(r"(?<!\w)@(\w+)", text)
     imports = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
     return Names(tuple(dict.fromkeys(found)), tuple(dict.fromkeys(every)), tuple(imports), dynamic)

@@ -8,6 +8,7 @@ import importlib
 import marshal
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from reef_azbatch.compute.snapshots.pickles import Catalogue, Invocation, Pickle
 from reef_azbatch.compute.snapshots.variables import ABSENT, Step, Value, Variable
 from reef_azbatch.node.evaluator import script
 from reef_azbatch.protocol import by_value
-from reef_azbatch.protocol.calls import CACHE, MAKE, SUBMODULES
+from reef_azbatch.protocol.calls import CACHE, IMPORT, MAKE, MEMBERS, SUBMODULES
 
 # Later versions' bytes depend on reference counts, so equal code would seem to differ.
 STABLE_MARSHAL_VERSION = 2
@@ -142,10 +143,16 @@ class Class(Holder):
         ancestors = [
             base for base in (*cls.__mro__[1:], *type.mro(type(cls))) if not by_value.can_be_imported(base)
         ]
-        making = Invocation(script.make_class, make, arguments, ancestors)
+        self.is_global = (
+            "<locals>" not in cls.__qualname__ and cls.__qualname__.split(".")[0] in script_namespace.source
+        )
+        making = Invocation(script.make_class, make, arguments, ancestors, self.is_global)
         super().__init__(cls, Pickled(making, holders), [script_namespace])
         self._script = script_namespace
         self._attributes = _Attributes(cls)
+        if issubclass(cls, Enum):  # cloudpickle makes the members without what their `__init__` sets.
+            members = {name: _public(vars(member)) for name, member in cls.__members__.items()}
+            self.variable(MEMBERS, lambda: members, fixed=True)
 
     def variables(self) -> Iterable[Variable]:
         for name, value in self._attributes.now().items():
@@ -163,7 +170,7 @@ class Imported(Holder):
             Invocation(importlib.import_module, source.__name__) if type(source) is ModuleType else source
         )
         super().__init__(source, Pickled(making, holders))
-        self.imported = []
+        self.imported, self.step = [], self.step._replace(name=IMPORT)
 
 
 class _Attributes:
@@ -188,6 +195,10 @@ class _Attributes:
         if vars(self._cls).get(name, ABSENT) is not self._raw.get(name, ABSENT):
             self.now()
         return self._found.get(name, ABSENT)
+
+
+def _public(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if not name[0] == name[-1] == "_"}
 
 
 def _marshalled(code: CodeType) -> bytes:

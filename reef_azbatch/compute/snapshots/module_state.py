@@ -1,207 +1,194 @@
-"""Finds what the user's program has changed in its own modules, as with `config.RATE = 2`.
+"""Finds what the user's program has set in its own modules, as with `config.RATE = 2`.
 
-An evaluator imports those modules for itself, and most of what the import makes must stay the node's own:
-a device, a path, an open connection. So a variable is sent only on a sign that the program has changed it.
+An evaluator imports those modules for itself, and what the import makes must stay the node's own: a device,
+a path, a generator. So must what their functions keep there: a connection, a cache, a flag that set-up is
+done. So a variable is sent only once something outside its module has changed it, or if it is a setting: a
+public number or text that one of the module's functions has changed.
 """
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import linecache
+import logging
+import operator
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from reef_azbatch.compute.snapshots.code_names import contents_of, named_modules, names_in
+from reef_azbatch.compute.snapshots.code_names import names_in
 from reef_azbatch.compute.snapshots.holders import Imported
 from reef_azbatch.compute.snapshots.own_modules import OwnModules
 from reef_azbatch.compute.snapshots.pickles import Catalogue, Pickled
-from reef_azbatch.compute.snapshots.variables import ABSENT, Variable, cannot_change, has_identity
+from reef_azbatch.compute.snapshots.source_facts import Write, module_facts, writes_in
+from reef_azbatch.compute.snapshots.variables import ABSENT, Variable, cannot_change
 from reef_azbatch.protocol import by_value
+from reef_azbatch.protocol.module_changes import ENTRIES, INSIDE
+from reef_azbatch.protocol.values import PLAIN_TYPES
+
+log = logging.getLogger(__name__)
 
 
-class ModuleVariable(Variable):
-    """A global of one of the user's modules, or an attribute of a class there."""
+class Place:
+    """A module, or a class in one. `changed` has the variables that are to be sent, by their plain names."""
 
-    def __init__(self, place: Imported, name: str, changed: bool) -> None:
-        super().__init__(place.step.value, name, functools.partial(vars(place.source).get, name, ABSENT))
-        self.place = place
-        self.changed = changed
-        self.code: list[Any] = []  # The functions, classes and modules in it.
-        self._looked_at: Any = self  # Its content at the last look.
-        self._settled = False  # Another look at the same content would show nothing new.
-        self._first: list[bytes] | None = None
-        self._portable = True
+    def __init__(self, source: Any, text: bytes, catalogue: Catalogue) -> None:
+        self.source = source
+        self.changed: dict[str, Variable] = {}
+        self._refused: set[str] = set()
+        self._catalogue = catalogue
+        self._facts = module_facts(text)
+        self._prefix = f"{source.__qualname__}." if isinstance(source, type) else ""
+        self._seen = dict(vars(source))
+        # Most classes have only methods, and a large project has thousands.
+        self.is_watched = not self._prefix or any(map(_is_setting, self._seen, self._seen.values()))
+        for name, value in self._seen.items():
+            literal = self._facts.literals.get(self._prefix + name, ABSENT)
+            # A metaclass or a decorator may have made something else of a class's literal, as Enum does.
+            comparable = literal is not ABSENT and (type(value) in PLAIN_TYPES or not self._prefix)
+            if comparable and (type(value) is not type(literal) or value != literal):
+                self._note_rebound(name)
 
-    def must_be_sent(self, catalogue: Catalogue) -> bool:
-        content = self.read()
-        if content is not self._looked_at or not self._settled:
-            self._looked_at, self._settled = content, True
-            try:
-                pickled = None if content is ABSENT else Pickled(content, catalogue)
-            except Exception:
-                self._portable, self.code = False, []
-                self._first = self._first or []
-                return False
-            defined = [holder.source for holder in pickled.holders] if pickled else []
-            self.code = [*defined, *pickled.imported] if pickled and type(content) is not ModuleType else []
-            # A module's own lambdas would arrive with a copy of its globals, so they are best made there.
-            self._portable = all(each.__module__ in by_value.SCRIPT_NAMES for each in defined)
-            digests = pickled.digests if pickled else []
-            self._first = digests if self._first is None else self._first
-            self.changed = self.changed or digests != self._first
-            self._settled = cannot_change(content) or (self.changed and self._portable)
-        return self.changed and self._portable
+    @functools.cached_property
+    def holder(self) -> Imported:
+        return Imported(self.source, self._catalogue)
+
+    def look(self) -> None:
+        now, seen = vars(self.source), self._seen
+        if len(now) != len(seen) or not all(map(operator.is_, list(now.values()), seen.values())):
+            self._seen = dict(now)
+            for name in {**seen, **self._seen}:
+                if seen.get(name, ABSENT) is not self._seen.get(name, ABSENT):
+                    self._note_rebound(name)
+
+    def follow(self, name: str, *, rebound: bool) -> None:
+        known = self.changed.get(name)
+        if known is None or (rebound and known.name != name):
+            read = functools.partial(vars(self.source).get, name, ABSENT)
+            self.changed[name] = Variable(self.holder.step.value, name if rebound else INSIDE + name, read)
+
+    def instead_of(self, variable: Variable, error: Exception) -> Variable | None:
+        """It cannot be pickled. Of a dictionary, what can is sent; a connection or the like is no loss."""
+        name = variable.name.removeprefix(INSIDE)
+        if isinstance(variable.read(), dict) and variable.name.startswith(INSIDE):
+            read = functools.partial(_portable_entries, variable.read, self._catalogue)
+            self.changed[name] = Variable(variable.holder, ENTRIES + name, read)
+            return self.changed[name]
+        if name not in self._refused:
+            self._refused.add(name)
+            where = f"{self.source.__name__}.{name}"
+            log.warning("Workers keep their own %s, since yours cannot be pickled: %s", where, error)
+        return None
+
+    def _note_rebound(self, name: str) -> None:
+        value, literal = self._seen.get(name), self._facts.literals.get(self._prefix + name)
+        if name in self._facts.self_set or self._prefix:
+            lazy = name in self._facts.self_set and type(literal) not in (int, float, str)
+            wanted = _is_setting(name, value) and not lazy
+        else:  # Importing a submodule binds it in its package.
+            wanted = name[:2] != "__" and type(value) is not ModuleType
+        if wanted:
+            self.follow(name, rebound=True)
+
+
+def _portable_entries(read: Callable[[], Any], catalogue: Catalogue) -> dict[Any, Any]:
+    entries = {}
+    for key, value in list(table.items()) if isinstance(table := read(), dict) else ():
+        with contextlib.suppress(Exception):
+            Pickled((key, value), catalogue)
+            entries[key] = value
+    return entries
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    return name[:1] != "_" and type(value) in PLAIN_TYPES
 
 
 class ModuleState:
     def __init__(self, modules: OwnModules, catalogue: Catalogue) -> None:
         self._modules = modules
         self._catalogue = catalogue
-        self._places: dict[tuple[int, tuple[int, bytes]], Imported] = {}
-        self._variables: dict[tuple[Imported, str], ModuleVariable] = {}
-        self._literals = functools.cache(_literals)
+        self._places: dict[str, tuple[object, dict[int, Place]]] = {}  # With each module's version.
+        self._reach: dict[str, list[str]] = {}
+        self._read: object = None  # The modules and the script, as they were when last read.
 
-    def changes(self, code: list[Any]) -> Iterator[ModuleVariable]:
-        """Empties `code`, a list of functions, classes and modules, which may be added to meanwhile."""
-        seen: dict[int, Any] = {}
-        while code:
-            if id(item := code.pop()) not in seen:
-                seen[id(item)] = item
-                for variable in self._read_by(item, code):
-                    if id(variable) in seen:
-                        continue
-                    seen[id(variable)] = variable
-                    if variable.must_be_sent(self._catalogue):
-                        yield variable
-                    code += variable.code
+    def changed(self, code: Iterable[Any]) -> Iterator[tuple[Place, Variable]]:
+        """In the modules that these functions, classes and modules lead to."""
+        names = list(dict.fromkeys(name for item in code for name in self._modules_of(item)))
+        if names:
+            self._read_script()
+        seen = set(names)
+        for name in names:  # Which grows.
+            for place in self._places_in(name).values():
+                if place.is_watched:
+                    place.look()
+                for variable in list(place.changed.values()) if place.changed else ():
+                    yield place, variable
+            names += (more := [other for other in self._imported_by(name) if other not in seen])
+            seen.update(more)
 
     def variables(self) -> Iterator[Variable]:
-        return iter(self._variables.values())
+        for _, places in self._places.values():
+            for place in places.values():
+                yield from place.changed.values()
 
-    def _read_by(self, item: Any, code: list[Any]) -> Iterator[ModuleVariable]:
-        if type(item) is FunctionType:
-            yield from self._read_by_function(item, code)
-        elif type(item) is by_value.CACHED_FUNCTION:
-            code.append(item.__wrapped__)
-        elif type(item) is ModuleType:  # It is passed around, so any of its data may be read.
-            data = [name for name, value in vars(item).items() if not by_value.is_definition(value)]
-            yield from self._among(item, item.__name__, data)
-        elif isinstance(item, type) and by_value.can_be_imported(item):
-            code += [base for base in item.__mro__[1:] if self._catalogue.is_own(base.__module__)]
-            yield from self._among(item, item.__module__, list(vars(item)))
+    def _modules_of(self, item: Any) -> Iterator[str]:
+        names = [item.__name__ if type(item) is ModuleType else item.__module__]
+        if type(item) is FunctionType and not by_value.can_be_imported(item):
+            # It brings its own globals, but may import more as it runs.
+            found = names_in(item.__code__)
+            names = self._named({*found.all, *".".join(found.imports).split(".")}) if found.imports else []
+        return (name for name in names if name in self._modules.imported)
 
-    def _read_by_function(self, function: FunctionType, code: list[Any]) -> Iterator[ModuleVariable]:
-        names, namespace = names_in(function.__code__), function.__globals__
-        home = self._modules.imported.get(namespace.get("__name__", ""))
-        if home and vars(home.module) is namespace:
-            yield from self._among(home.module, home.spec.name, names.globals)
-        code += filter(
-            by_value.is_definition, map(contents_of, function.__closure__ or ())
-        )  # As a decorator's.
-        modules = named_modules(function)
-        for name in names.imports:
-            for start in filter(None, (name, f"{namespace.get('__package__')}.{name}".rstrip("."))):
-                modules += filter(None, map(sys.modules.get, [start, *(f"{start}.{n}" for n in names.all)]))
-        for module in modules:
-            yield from self._among(module, module.__name__, names.all)
+    def _named(self, words: set[str] | frozenset[str]) -> list[str]:
+        return [name for name in self._modules.imported if name.rpartition(".")[2] in words]
 
-    def _among(self, source: Any, module: str, names: Any) -> Iterator[ModuleVariable]:
-        if (imported := self._modules.imported.get(module)) is None:
-            return
-        if (place := self._places.get(key := (id(source), imported.version))) is None:
-            place = self._places[key] = Imported(source, self._catalogue)
-        contents = vars(source)
-        for name in names:
-            if variable := self._variables.get((place, name)):
-                yield variable
-            elif name in contents and (
-                name[0] != "_" or name[-1] != "_" or by_value.is_definition(contents[name])
-            ):
-                variable = ModuleVariable(place, name, self._seems_changed(source, name))
-                yield self._variables.setdefault((place, name), variable)
+    def _imported_by(self, name: str) -> list[str]:
+        if name not in self._reach:
+            held = list(vars(self._modules.imported[name].module).values())
+            homes = {value.__name__ for value in held if type(value) is ModuleType}
+            words = module_facts(self._modules.text_of(name)).imports
+            self._reach[name] = sorted({*self._named(words), *filter(self._catalogue.is_own, homes)})
+        return self._reach[name]
 
-    def _seems_changed(self, source: Any, name: str) -> bool:
-        """Before the first look at it, which is too late to have seen what the import made."""
-        value = vars(source)[name]
-        if not has_identity(value, self._catalogue):
-            return self._shows_change(source, name)
-        if any(held is value for held in list(vars(sys.modules["__main__"]).values())):
-            return True
-        # `from config import SETTINGS` has given the same object to other modules.
-        places = [source, *(imported.module for imported in self._modules.imported.values())]
-        return any(
-            self._shows_change(place, other)
-            for place in places
-            for other, held in list(vars(place).items())
-            if held is value
-        )
+    def _places_in(self, name: str) -> dict[int, Place]:
+        module, _, version = self._modules.imported[name]
+        if self._places.get(name, [None])[0] != version:
+            classes = [
+                value
+                for value in list(vars(module).values())
+                if issubclass(type(value), type)
+                and value.__module__ == name
+                and by_value.can_be_imported(value)
+            ]
+            text = self._modules.text_of(name)
+            places = {id(source): Place(source, text, self._catalogue) for source in (module, *classes)}
+            self._places[name] = version, places
+        return self._places[name][1]
 
-    def _shows_change(self, source: Any, name: str) -> bool:
-        module, prefix = (
-            (source.__module__, f"{source.__qualname__}.")
-            if isinstance(source, type)
-            else (source.__name__, "")
-        )
-        literals = self._literals(self._modules.text_of(module))
-        if (literal := literals.get(prefix + name)) is None:
-            script = vars(sys.modules["__main__"])
-            roots = _assigned_into(script.get("__file__") or "").get(name, ())
-            return any(
-                isinstance(script.get(root), ModuleType | type) or root in module.split(".") for root in roots
-            )
-        with contextlib.suppress(Exception):  # It may hold arrays by now, which do not compare.
-            written, value = literal(), vars(source)[name]
-            return type(value) is not type(written) or bool(value != written)
-        return True
+    def _read_script(self) -> None:
+        script = vars(sys.modules["__main__"])
+        cells = script.get("_ih") or ()  # IPython's.
+        if (state := (self._modules.listing, len(cells))) != self._read:
+            self._read = state
+            self._reach.clear()
+            sources = [*cells, "".join(linecache.getlines(script.get("__file__") or ""))]
+            for write in writes_in(sources, script.get("__package__")):
+                self._follow(write)
 
-
-def _literals(text: bytes) -> dict[str, Callable[[], Any]]:
-    """For each name that the source sets once and to a literal, a function that gives that."""
-    found: dict[str, Callable[[], Any]] = {}
-
-    def read(body: list[ast.stmt], prefix: str) -> None:
-        settings = Counter(name for statement in body for name in _names_set(statement))
-        for statement in body:
-            match statement:
-                case ast.ClassDef():
-                    read(statement.body, f"{prefix}{statement.name}.")
-                case (
-                    ast.Assign(targets=[ast.Name(id=name)], value=value)
-                    | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
-                ) if settings[name] == 1:
-                    with contextlib.suppress(ValueError, TypeError):
-                        ast.literal_eval(value)
-                        found[prefix + name] = functools.partial(ast.literal_eval, value)
-
-    with contextlib.suppress(SyntaxError, ValueError):  # It has been edited since it was imported.
-        read(ast.parse(text).body, "")
-    return found
-
-
-def _names_set(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        yield node.id
-    elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        for child in ast.iter_child_nodes(node):
-            yield from _names_set(child)
-
-
-@functools.lru_cache(maxsize=1)
-def _assigned_into(script: str) -> dict[str, set[str]]:
-    """`config.MODEL.depth = 3` gives MODEL and depth, each with the name config that leads to it."""
-    roots: dict[str, set[str]] = {}
-    with contextlib.suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse("".join(linecache.getlines(script)))):
-            if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-                chain = []
-                while isinstance(node, ast.Attribute | ast.Subscript):
-                    chain += [node.attr] if isinstance(node, ast.Attribute) else []
-                    node = node.value
-                for name in chain:
-                    roots.setdefault(name, set()).add(getattr(node, "id", ""))
-    return roots
+    def _follow(self, write: Write) -> None:
+        """Down the path for as long as it leads through the user's modules and their classes."""
+        path = write.path
+        source: Any = sys.modules.get(path[0])
+        for depth, name in enumerate(path[1:], start=2):
+            home = getattr(source, "__name__" if type(source) is ModuleType else "__module__", None)
+            if home not in self._modules.imported or not (place := self._places_in(home).get(id(source))):
+                return
+            source = vars(source).get(name, ABSENT)
+            if depth == len(path) and write.rebinds:
+                place.follow(name, rebound=True)
+            elif not cannot_change(source):
+                place.follow(name, rebound=False)
+                return

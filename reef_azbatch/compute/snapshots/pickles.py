@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
+import pickle
 import weakref
 from collections.abc import Callable
 from types import ModuleType
@@ -12,10 +14,11 @@ import xxhash
 
 from reef_azbatch.protocol import by_value
 from reef_azbatch.protocol.calls import PICKLE_PROTOCOL
-from reef_azbatch.protocol.values import flat
+from reef_azbatch.protocol.values import PLAIN_TYPES, flat
 
 # Bytes or an array this large are a chunk by themselves, so that a change beside them does not resend them.
 LONE_BYTES = 256 << 10
+_UNSHARED = {*PLAIN_TYPES, tuple, frozenset, pickle.PickleBuffer}
 # Shared by all evaluators, since a call can be resumed in any.
 _numbers = itertools.count(1)
 _chunks: weakref.WeakValueDictionary[bytes, Chunk] = weakref.WeakValueDictionary()
@@ -127,5 +130,12 @@ class Pickled:
         )
 
     def objects(self) -> dict[int, tuple[int, Any]]:
-        """All that the pickle holds, by `id`, each with the number by which an unpickler knows it."""
-        return self._pickler.memo.copy()  # type: ignore[no-any-return]
+        """What the pickle holds that may be mutable, by `id`, each with an unpickler's number for it."""
+        collecting = gc.isenabled()
+        gc.disable()  # A million new tuples would have the collector go through the heap again and again.
+        try:
+            memo = self._pickler.memo.copy()
+            return {key: found for key, found in memo.items() if type(found[1]) not in _UNSHARED}
+        finally:
+            if collecting:
+                gc.enable()

@@ -16,10 +16,10 @@ from reef_azbatch.compute.snapshots.holders import CachedFunction, Cell, Class, 
 from reef_azbatch.compute.snapshots.module_state import ModuleState
 from reef_azbatch.compute.snapshots.own_modules import OwnModules
 from reef_azbatch.compute.snapshots.pickles import Chunk, Numbered, Pickled, Pickler
-from reef_azbatch.compute.snapshots.variables import Comparison, Step, Variable, is_plain_builtin
+from reef_azbatch.compute.snapshots.variables import ABSENT, Comparison, Step, Variable, is_plain_builtin
 from reef_azbatch.compute.snapshots.walk import Walk
 from reef_azbatch.protocol import by_value, values
-from reef_azbatch.protocol.calls import MAKE, PICKLE_PROTOCOL, Modules, Recipe
+from reef_azbatch.protocol.calls import IMPORT, MAKE, PICKLE_PROTOCOL, Modules, Recipe
 from reef_azbatch.units import MIB
 
 # Closures and callable objects that were used lately stay on the evaluators: always the last few, and more
@@ -53,7 +53,7 @@ class Snapshot(Numbered):
         yield from self.function
         for step in self.steps:
             yield from step.value.chunks
-            if step.name == MAKE:
+            if step.name in (MAKE, IMPORT):
                 yield step.value
 
     def recipe(self) -> bytes:
@@ -80,7 +80,7 @@ class _Callable(NamedTuple):
 class _Recent(NamedTuple):
     callable: _Callable
     others: Sequence[Holder]  # Those of the arguments.
-    snapshot: Snapshot | None
+    snapshot: Snapshot
     size: int  # Of what nothing else keeps.
 
 
@@ -103,7 +103,7 @@ class Snapshots:
             self._owners: weakref.WeakSet[Variable] = weakref.WeakSet()
             self._large: weakref.WeakSet[Variable] = weakref.WeakSet()
             self._recent: OrderedDict[object, _Recent] = OrderedDict()
-            self._recent_bytes = 0
+            self._recent_bytes = self._changed_module_at = 0
             # By the `id` of a recent function, and only until any variable changes.
             self._constant: dict[int, tuple[Bindings | None, Snapshot]] = {}
             self._listing: tuple[Modules | None, tuple[Chunk, ...]] = None, ()
@@ -145,7 +145,9 @@ class Snapshots:
             self._update_modules()
             _, holders, imported = self._pickle_arguments(roots, {})
             sent = self._walk(holders, imported).sent_to_modules
-            return [(variable.place.source, variable.name, variable.content) for variable in sent]
+            return [
+                (place.source, each.name, each.content) for place, each in sent if each.content is not ABSENT
+            ]
 
     # What picklers and holders ask.
 
@@ -160,8 +162,9 @@ class Snapshots:
             holder = Function(definition, self)
         elif isinstance(definition, type):
             holder = Class(definition, self, self.namespace_of(vars(sys.modules["__main__"])))
-            self._lasting.append(holder)
-            self.classes.append(definition)
+            if holder.is_global:
+                self._lasting.append(holder)
+                self.classes.append(definition)
         else:
             holder = CachedFunction(definition, self)
         self._holders[id(definition)] = holder
@@ -190,7 +193,8 @@ class Snapshots:
             self._recent = OrderedDict(enumerate(self._recent.values()))
             held = (variable for holder in self._holders.values() for variable in holder.known.values())
             for variable in (*held, *self._state.variables()):
-                variable.read_again()
+                if variable.stored.imported:
+                    variable.read_again()
 
     def _pickle_arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -214,7 +218,8 @@ class Snapshots:
             )
             recent = self._recent.get(key := key if keep else target.chunks)
         walk = self._walk([*target.holders, *holders], [*target.imported, *imported])
-        snapshot = recent.snapshot if recent else None
+        # An evaluator takes an older number to mean that the call came before that change.
+        snapshot = recent.snapshot if recent and recent.snapshot.number > self._changed_module_at else None
         modules = self._listing[1]
         if snapshot and (snapshot.steps, snapshot.modules, snapshot.function) == (
             walk.steps,
@@ -237,10 +242,9 @@ class Snapshots:
         try:
             for holder in holders:
                 walk.visit(holder)
-            if walk.code and self._modules.imported:
-                for variable in self._state.changes(walk.code):
-                    walk.assign_in_module(variable)
-            walk.finish()
+            walk.finish(self._state)
+            for _, variable in walk.sent_to_modules:
+                self._changed_module_at = max(self._changed_module_at, variable.stored.value.number)
         finally:
             if comparison.found_change:
                 self._constant.clear()

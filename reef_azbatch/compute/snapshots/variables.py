@@ -1,15 +1,16 @@
 """Tells whether a variable has changed, and keeps variables that share an object sharing it.
 
 A model and its optimiser are two globals with the same parameters inside. Whichever is pickled first owns
-those objects, and the other's pickle links to them.
+those objects, and the other's pickle links to them. A link outlives a change to the rest of the owner, so
+that a variable is replaced only when its own content has changed.
 """
 
 from __future__ import annotations
 
 import logging
-import pickle
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from enum import Enum
 from types import BuiltinFunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -21,8 +22,9 @@ from reef_azbatch.protocol.values import PLAIN_TYPES
 
 ABSENT: Any = object()
 _UNREAD: Any = object()
-_UNSHARED = {*PLAIN_TYPES, tuple, frozenset, pickle.PickleBuffer}
 _KNOWN_BY_NAME = (ModuleType, Enum, logging.Logger)
+# Each link can keep an old value alive. Past so many in a row, the variables start afresh.
+LONGEST_CHAIN = 16
 Objects = dict[int, tuple[int, Any]]
 
 
@@ -44,10 +46,19 @@ class Step(NamedTuple):
     value: Value
 
 
-class Link(NamedTuple):
-    owner: Variable
+@dataclass(eq=False)
+class Stored:
+    """A value, with what an evaluator must have before it can load that."""
+
     value: Value
-    objects: Objects
+    holders: list[Any] = field(default_factory=list)
+    imported: list[Any] = field(default_factory=list)
+    links: list[Stored] = field(default_factory=list)
+    depth: int = 0
+    lent: bool = False  # Another value links to it.
+
+
+Borrowed = dict[int, tuple[Stored, int, Any]]
 
 
 class Variable:
@@ -61,42 +72,38 @@ class Variable:
     def __init__(self, holder: Value, name: str, read: Callable[[], Any], *, fixed: bool = False) -> None:
         self.holder, self.name, self.read = holder, name, read
         self._fixed = fixed
-        self.step = Step(holder, name, Value(()))
-        self.content = _UNREAD
         self.frozen = False  # It cannot change unless it is rebound.
         self.digests: list[bytes] = []  # Of the content pickled by itself.
-        self.holders: list[Any] = []
-        self.imported: list[Any] = []
-        self.objects: Objects = {}  # Those that it owns.
-        self.links: list[Link] = []
         self.size = 0
-        self._identity: object = None
-
-    def note(self, content: Any, pickled: Pickled | None) -> None:
-        self.content, self.frozen = content, self._fixed or cannot_change(content)
-        self.digests, self.holders, self.imported = (
-            (pickled.digests, pickled.holders, pickled.imported) if pickled else ([], [], [])
-        )
-        if type(content) is ModuleType:
-            self.imported = []  # The code that reads it says which of its names it needs.
-
-    def store(self, pickled: Pickled | None) -> None:
-        """The value stays the same one if an evaluator would load the same from it."""
-        chunks, links = pickled.chunks() if pickled else (), tuple(link.value for link in self.links)
-        # After a reload, the same names stand for other functions.
-        identity = pickled and pickled.digests, links, self.imported
-        if identity != self._identity:
-            self.step, self._identity = Step(self.holder, self.name, Value(chunks, links)), identity
-        self.size = sum(len(chunk.data) for chunk in chunks)
+        self.let_go()
 
     def read_again(self) -> None:
-        self.content, self.objects = _UNREAD, {}
+        self.content = _UNREAD
+        self.objects: Objects = {}  # Those that it owns.
+        self.borrowed: Borrowed = {}
 
     def let_go(self) -> None:
         """Keep nothing of a content that the user has dropped."""
         self.read_again()
-        self.step, self._identity = Step(self.holder, self.name, Value(())), None
-        self.links, self.size = [], 0
+        self._keep(Stored(Value(())), None)
+
+    def store(self, content: Any, whole: Pickled | None, linked: Pickled | None, links: list[Stored]) -> None:
+        """The value stays the same one if an evaluator would load the same from it."""
+        chunks = linked.chunks() if linked else ()
+        holders, imported = (whole.holders, whole.imported) if whole else ([], [])
+        # After a reload, the same names stand for other functions.
+        identity = linked and linked.digests, links, imported
+        if identity != self._identity or self.stored.lent:
+            value = Value(chunks, tuple(link.value for link in links))
+            depth = max((link.depth + 1 for link in links), default=0)
+            self._keep(Stored(value, holders, imported, links, depth), identity)
+        self.content, self.frozen = content, self._fixed or cannot_change(content)
+        self.digests = whole.digests if whole else []
+
+    def _keep(self, stored: Stored, identity: object) -> None:
+        self.stored, self._identity = stored, identity
+        self.step = Step(self.holder, self.name, stored.value)
+        self.size = sum(len(chunk.data) for chunk in stored.value.chunks)
 
 
 class Comparison:
@@ -114,22 +121,17 @@ class Comparison:
         content = variable.read()
         if self._is_current(variable, content):
             return
-        pickled, self.found_change = None, True
-        if content is not ABSENT:
-            pickled = self._pickled.pop(variable, None) or Pickled(content, self._catalogue)
-        variable.note(content, pickled)
-        variable.links = []
-        try:
-            variable.store(
-                self._share(variable, pickled) if pickled and not cannot_change(content) else pickled
-            )
-        except BaseException:
-            variable.read_again()
-            raise
+        self.found_change = True
+        if content is ABSENT:
+            variable.store(content, None, None, [])
+        else:
+            whole = self._pickled.pop(variable, None) or Pickled(content, self._catalogue)
+            shared = (whole, []) if cannot_change(content) else self._share(variable, content, whole)
+            variable.store(content, whole, *shared)
         self._current[variable] = True
 
     def _is_current(self, variable: Variable, content: Any) -> bool:
-        if content is variable.content and variable.frozen and not variable.links:
+        if content is variable.content and variable.frozen:
             return True
         if (known := self._current.get(variable)) is None:
             known = self._current[variable] = content is variable.content and self._is_unchanged(variable)
@@ -138,34 +140,37 @@ class Comparison:
         return known
 
     def _is_unchanged(self, variable: Variable) -> bool:
-        if not variable.frozen:
-            try:
-                pickled = Pickled(variable.content, self._catalogue)
-            except Exception:
-                return False  # Whoever needs it meets the error again.
-            self._pickled[variable] = pickled
-            if pickled.digests != variable.digests:
-                return False
-        return all(
-            owner.step.value is value and owner.objects is objects and self._is_current(owner, owner.read())
-            for owner, value, objects in variable.links
-        )
+        try:
+            pickled = Pickled(variable.content, self._catalogue)
+        except Exception:
+            return False  # Whoever needs it meets the error again.
+        if pickled.digests == variable.digests and variable.stored.depth < LONGEST_CHAIN:
+            return True
+        self._pickled[variable] = pickled
+        return False
 
-    def _share(self, variable: Variable, pickled: Pickled) -> Pickled:
+    def _share(self, variable: Variable, content: Any, pickled: Pickled) -> tuple[Pickled, list[Stored]]:
+        """The pickle with links in place of what other variables hold, and the values that it links to."""
         objects = pickled.objects()
-        places: dict[int, tuple[int, int]] = {}
+        borrowed: Borrowed = {}
         for owner in list(self._owners):
-            shared = owner.objects.keys() & objects.keys()
-            shared = shared and _with_identity(shared, objects, self._catalogue) - places.keys()
+            shared = (owner.objects.keys() & objects.keys()) | (owner.borrowed.keys() & objects.keys())
+            shared = shared and _with_identity(shared, objects, self._catalogue) - borrowed.keys()
             if shared and self._is_current(owner, owner.read()):
-                places |= {key: (len(variable.links), owner.objects[key][0]) for key in shared}
-                variable.links.append(Link(owner, owner.step.value, owner.objects))
-        if places:
-            pickled = Pickled(variable.content, self._catalogue, places)
+                borrowed |= {
+                    key: owner.borrowed.get(key) or (owner.stored, *owner.objects[key]) for key in shared
+                }
+        links = sorted({found[0] for found in borrowed.values()}, key=lambda link: link.value.number)
+        if links:
+            positions = {link: position for position, link in enumerate(links)}
+            places = {key: (positions[link], number) for key, (link, number, _) in borrowed.items()}
+            pickled = Pickled(content, self._catalogue, places)
             objects = pickled.objects()
-        variable.objects = {key: found for key, found in objects.items() if type(found[1]) not in _UNSHARED}
+        for link in links:
+            link.lent = True
+        variable.objects, variable.borrowed = objects, borrowed
         self._owners.add(variable)
-        return pickled
+        return pickled, links
 
 
 def cannot_change(value: Any) -> bool:
@@ -183,7 +188,7 @@ def is_plain_builtin(value: Any) -> bool:
 
 def _with_identity(keys: Iterable[int], objects: Objects, catalogue: Catalogue) -> set[int]:
     """Those for which it matters that there is one and not two. Unrelated values share many others."""
-    found = {key for key in keys if has_identity(objects[key][1], catalogue)}
+    found = {key for key in keys if _has_identity(objects[key][1], catalogue)}
     if found:  # Each pandas table holds a list that belongs to its class.
         classes = [item for _, item in objects.values() if issubclass(type(item), type)]
         bases = {base for cls in classes for base in cls.__mro__ if not _is_users(base, catalogue)}
@@ -191,7 +196,7 @@ def _with_identity(keys: Iterable[int], objects: Objects, catalogue: Catalogue) 
     return found
 
 
-def has_identity(value: Any, catalogue: Catalogue) -> bool:
+def _has_identity(value: Any, catalogue: Catalogue) -> bool:
     if cannot_change(value) or isinstance(value, _KNOWN_BY_NAME):
         return False
     if reduce_generator(value) is not NotImplemented:

@@ -15,6 +15,7 @@ from reef_azbatch.compute.sweeps.needed_modules import NeededModules
 from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol.by_value import Pickler, is_definition
 from reef_azbatch.protocol.calls import PICKLE_PROTOCOL
+from reef_azbatch.protocol.module_changes import change
 from reef_azbatch.protocol.values import PLAIN_TYPES
 
 
@@ -81,7 +82,8 @@ def _prepared(fn: Callable[[Any], Any], changes: list[tuple[Any, str, Any]]) -> 
 
     def call(argument: Any) -> Any:
         while changes:
-            setattr(*changes.pop())
+            change(*changes[-1])
+            changes.pop()
         try:
             return fn(argument)
         except ModuleNotFoundError as error:

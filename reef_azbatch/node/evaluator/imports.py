@@ -56,7 +56,9 @@ class DriverFinder:
     ) -> ModuleSpec | None:
         if fullname.partition(".")[0] not in self._modules.names:
             return None
-        others = (finder for finder in sys.meta_path if finder not in (self, self._last))
+        others = (
+            each for each in sys.meta_path if each not in (self, self._last) and hasattr(each, "find_spec")
+        )
         local = next(filter(None, (finder.find_spec(fullname, path, target) for finder in others)), None)
         return self.fetch(fullname, local) or local
 

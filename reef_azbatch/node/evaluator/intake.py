@@ -69,7 +69,7 @@ class Intake:
             case Kind.CHUNK:
                 self._chunks[ticket] = Chunk(body)
             case Kind.SNAPSHOT:
-                self._snapshots[ticket] = script.Snapshot(body, self._chunks)
+                self._snapshots[ticket] = script.Snapshot(ticket, body, self._chunks)
             case Kind.FORGET:
                 self._chunks.pop(ticket, None)
                 self._snapshots.pop(ticket, None)

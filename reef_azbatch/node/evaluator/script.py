@@ -16,8 +16,8 @@ from typing import Any
 
 from reef_azbatch.node.evaluator.chunks import Chunk
 from reef_azbatch.node.evaluator.imports import DriverFinder
-from reef_azbatch.protocol import by_value, values
-from reef_azbatch.protocol.calls import CACHE, MAKE, SUBMODULES, Recipe
+from reef_azbatch.protocol import by_value, module_changes, values
+from reef_azbatch.protocol.calls import CACHE, IMPORT, MAKE, MEMBERS, SUBMODULES, Recipe
 
 _UNSHARED = (str, bytes, tuple)
 
@@ -33,6 +33,7 @@ class _Holder:
     def __init__(self, content: Any) -> None:
         self.content = content
         self.given: dict[str, _Value] = {}
+        self.is_imported = False
 
 
 _holders: dict[int, _Holder] = {}
@@ -41,7 +42,8 @@ _holders: dict[int, _Holder] = {}
 class Snapshot:
     """It is carried out at its first call, where a failure has a future to go to."""
 
-    def __init__(self, pickled: by_value.Buffer, chunks: dict[int, Chunk]) -> None:
+    def __init__(self, number: int, pickled: by_value.Buffer, chunks: dict[int, Chunk]) -> None:
+        self.number = number
         self.recipe: Recipe = pickle.loads(pickled)
         named = (self.recipe.modules, self.recipe.function, *(step[3] for step in self.recipe.steps))
         self.chunks = {number: chunks[number] for numbers in named for number in numbers}
@@ -59,6 +61,8 @@ class Script:
         self._values: weakref.WeakValueDictionary[int, _Value] = weakref.WeakValueDictionary()
         # Two numbers name one holder when a call that another evaluator began is resumed here.
         self._holders_by_id: weakref.WeakValueDictionary[int, _Holder] = weakref.WeakValueDictionary()
+        # What this process's own imports had made, with the number of the value that first replaced it.
+        self._originals: dict[tuple[_Holder, str], tuple[int, Any]] = {}
         self._launcher = sys.modules["__main__"]
         script = ModuleType("__main__")
         script.__spec__ = self._launcher.__spec__  # So that multiprocessing looks for no script to run.
@@ -68,6 +72,7 @@ class Script:
         if snapshot is not self._in_force:
             self._in_force = None
             self._update_modules(snapshot)
+            self._undo_later_changes(snapshot)
             self._follow(snapshot)
             self._in_force, snapshot.function = snapshot, None
         if not snapshot.recipe.keep:
@@ -82,15 +87,25 @@ class Script:
             for module in self._finder.update(snapshot.read(numbers).load()):
                 if holder := self._holders_by_id.get(id(module)):
                     holder.given.clear()
+                    self._originals = {k: v for k, v in self._originals.items() if k[0] is not holder}
             self._modules = numbers
+
+    def _undo_later_changes(self, snapshot: Snapshot) -> None:
+        """Calls can overtake each other, and no snapshot names a module's variable before it changes."""
+        for (holder, name), (number, original) in list(self._originals.items()):
+            if number > snapshot.number:
+                setattr(holder.content, name, original)
+                del self._originals[holder, name]
+                holder.given.pop(name, None)
 
     def _follow(self, snapshot: Snapshot) -> None:
         loaded: dict[int, _Value] = {}
         for target, name, number, chunks, links in snapshot.recipe.steps:
-            if name == MAKE:
+            if name in (MAKE, IMPORT):
                 if number not in _holders:
                     made = snapshot.read(chunks).load()
                     _holders[number] = self._holders_by_id.setdefault(id(made), _Holder(made))
+                    _holders[number].is_imported = name == IMPORT
                 continue
             if (value := self._values.get(number)) is None:
                 linked = [loaded[link] for link in links]
@@ -98,8 +113,12 @@ class Script:
                 self._values[number] = value
             loaded[number] = value
             if target and (holder := _holders[target]).given.get(name) is not value:
+                if holder.is_imported and name not in holder.given and name in vars(holder.content):
+                    self._originals[holder, name] = number, vars(holder.content)[name]
                 if chunks:
-                    _set(holder.content, name, value.content)
+                    (module_changes.change if holder.is_imported else _set)(
+                        holder.content, name, value.content
+                    )
                 else:
                     with contextlib.suppress(AttributeError):
                         delattr(holder.content, name)
@@ -127,6 +146,9 @@ def _set(holder: Any, name: str, value: Any) -> None:
     elif name == "_abc_impl":
         for subclass in value:
             holder.register(subclass)
+    elif name == MEMBERS:
+        for member, attributes in value.items():
+            vars(holder[member]).update(attributes)
     elif name != SUBMODULES:  # Loading those has imported them.
         setattr(holder, name, value)
 
@@ -151,10 +173,13 @@ def make_function(code: bytes, namespace: ModuleType, cells: tuple[Any, ...], fa
     return function
 
 
-def make_class(make: Callable[..., type], arguments: tuple[Any, ...], ancestors: list[type]) -> type:
+def make_class(
+    make: Callable[..., type], arguments: tuple[Any, ...], ancestors: list[type], is_global: bool
+) -> type:
     with _without_hooks(ancestors):
         cls = make(*arguments)
-    values.DRIVERS_CLASSES[id(cls)] = cls
+    if is_global:  # The driver keeps those, so replies need only name them.
+        values.DRIVERS_CLASSES[id(cls)] = cls
     return cls
 
 
@@ -164,7 +189,7 @@ def _without_hooks(ancestors: list[type]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for cls in ancestors:
             for name in ("__new__", "__init__") if issubclass(cls, type) else ("__init_subclass__",):
-                if id(cls) in values.DRIVERS_CLASSES and name in vars(cls):
+                if name in vars(cls):
                     stack.callback(type.__setattr__, cls, name, vars(cls)[name])
                     type.__delattr__(cls, name)
         yield
