@@ -28,6 +28,7 @@ from reef_azbatch.jobs.records import Cancel, Input, Manifest, Outcome, Records,
 from reef_azbatch.jobs.status import describe_rerun
 from reef_azbatch.jobs.workspace import Workspace
 from reef_azbatch.node.bootstrap.plan import USER_PYTHON
+from reef_azbatch.node.thread_limits import THREAD_VARIABLES
 from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.sources import variable_of
@@ -112,7 +113,8 @@ class Runner:
             return Outcome(0)
         manifest = self._manifest
         python = os.environ.get(USER_PYTHON) or sys.executable
-        env = {"PYTHONUNBUFFERED": "1", **os.environ, "PATH": _path_with(python)}
+        inherited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
+        env = {"PYTHONUNBUFFERED": "1", **inherited, "PATH": _path_with(python)}
         # It stays in our process group, so that whatever kills this task kills it too.
         self._child = child = await asyncio.create_subprocess_exec(
             python,

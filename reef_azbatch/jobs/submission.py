@@ -23,6 +23,7 @@ from reef_azbatch.jobs.account import Account, lasting, run
 from reef_azbatch.jobs.job import Job
 from reef_azbatch.jobs.node_settings import settings_for_node
 from reef_azbatch.jobs.records import Input, Manifest, Records, Submission
+from reef_azbatch.node.thread_limits import OMP, thread_limits
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_list
 from reef_azbatch.settings.sources import variable_of
@@ -113,6 +114,9 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
     inputs = [Input(item.sha256, item.size, item.file.path or None, item.file.mode) for item in staged]
     manifest = replace(manifest, settings=on_node.to_environment(), inputs=[asdict(item) for item in inputs])
     placement = placement or await place()
+    cores = placement.shape.node.cores / placement.shape.slots_per_node  # The driver has one slot.
+    limits = thread_limits(cores, manifest.variables.get(OMP))
+    manifest = replace(manifest, variables=limits | manifest.variables)
 
     # Batch may run the task again at any time in the job's life.
     report = records.record_blob(identity.id, records.FAILURE)

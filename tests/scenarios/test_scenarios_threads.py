@@ -6,7 +6,7 @@ import os
 import pytest
 from driving import PATIENCE, cli, python, variables
 
-from reef_azbatch import Executor
+from reef_azbatch import Executor, jobs
 
 # OpenBLAS never takes more threads than the machine has.
 pytestmark = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
@@ -61,3 +61,15 @@ def test_it_holds_under_an_executor_run_and_map(batch_emulator):
         assert executor.submit(count).result(PATIENCE) == (1, 1)
     assert cli("run", "--", *python(COUNT), env=environment).stdout == "[0] 1\n"
     assert cli("map", "--items", "-", "--", *python(COUNT), input="a\n", env=environment).stdout == "1\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("env", "threads"), [({}, "1"), ({"OMP_NUM_THREADS": "2"}, "2")])
+def test_a_submitted_driver_keeps_to_its_slot(batch_emulator, tmp_path, env, threads):
+    batch_emulator.configure(task_environment={"OPENBLAS_NUM_THREADS": "64"})
+    (tmp_path / "driver.py").write_text(COUNT)
+
+    job = jobs.submit("driver.py", settings=batch_emulator.settings, env=env, send_keys=True)
+    job.wait(PATIENCE)
+
+    assert cli("logs", job.id, env=variables(batch_emulator.settings)).stdout.strip() == threads
