@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 SERVICE = "reef_azbatch.Driver"
 METHOD = "Attach"

@@ -5,7 +5,7 @@ from typing import Any
 
 from reef_azbatch.protocol.by_value import CACHED_FUNCTION
 
-# Before a name: the object was changed in place; or only some entries of the dictionary could be pickled.
+# Before a name: the object was changed in place; or only some of its entries could be pickled.
 INSIDE, ENTRIES = "<inside>", "<entries>"
 
 
@@ -15,13 +15,17 @@ def change(place: Any, name: str, value: Any) -> None:
         if type(held) is CACHED_FUNCTION and held.__module__ == place.__name__:
             held.cache_clear()  # Its results may depend on the old value.
     if name.startswith(ENTRIES):
-        getattr(place, name.removeprefix(ENTRIES)).update(value)
+        entries_of(getattr(place, name.removeprefix(ENTRIES))).update(value)
         return
     if name.startswith(INSIDE):
         old = getattr(place, name := name.removeprefix(INSIDE), None)
         if type(old) is type(value) and _copy_into(old, value):
             return
     setattr(place, name, value)
+
+
+def entries_of(value: Any) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else getattr(value, "__dict__", {})
 
 
 def _copy_into(old: Any, new: Any) -> bool:

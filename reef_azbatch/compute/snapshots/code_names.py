@@ -44,7 +44,7 @@ def named_modules(function: FunctionType) -> list[ModuleType]:
     names, namespace = names_in(function.__code__), function.__globals__
     held: list[Any] = [namespace.get(name) for name in names.globals]
     held += map(contents_of, function.__closure__ or ())
-    found = [value for value in held if issubclass(type(value), ModuleType)]
+    found: list[Any] = [value for value in held if issubclass(type(value), ModuleType)]
     for module in found:  # Which grows.
         if "__path__" in (contents := vars(module)):
             inside = (contents.get(name) for name in names.all)

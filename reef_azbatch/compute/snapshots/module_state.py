@@ -25,7 +25,7 @@ from reef_azbatch.compute.snapshots.pickles import Catalogue, Pickled
 from reef_azbatch.compute.snapshots.source_facts import Write, module_facts, writes_in
 from reef_azbatch.compute.snapshots.variables import ABSENT, Variable, cannot_change
 from reef_azbatch.protocol import by_value
-from reef_azbatch.protocol.module_changes import ENTRIES, INSIDE
+from reef_azbatch.protocol.module_changes import ENTRIES, INSIDE, entries_of
 from reef_azbatch.protocol.values import PLAIN_TYPES
 
 log = logging.getLogger(__name__)
@@ -70,9 +70,11 @@ class Place:
             self.changed[name] = Variable(self.holder.step.value, name if rebound else INSIDE + name, read)
 
     def instead_of(self, variable: Variable, error: Exception) -> Variable | None:
-        """It cannot be pickled. Of a dictionary, what can is sent; a connection or the like is no loss."""
+        """It cannot be pickled. Of a dictionary or an object of the user's, the entries that can are sent."""
         name = variable.name.removeprefix(INSIDE)
-        if isinstance(variable.read(), dict) and variable.name.startswith(INSIDE):
+        content = variable.read()
+        has_entries = isinstance(content, dict) or self._catalogue.is_own(type(content).__module__)
+        if has_entries and variable.name.startswith(INSIDE):
             read = functools.partial(_portable_entries, variable.read, self._catalogue)
             self.changed[name] = Variable(variable.holder, ENTRIES + name, read)
             return self.changed[name]
@@ -95,7 +97,7 @@ class Place:
 
 def _portable_entries(read: Callable[[], Any], catalogue: Catalogue) -> dict[Any, Any]:
     entries = {}
-    for key, value in list(table.items()) if isinstance(table := read(), dict) else ():
+    for key, value in list(entries_of(read()).items()):
         with contextlib.suppress(Exception):
             Pickled((key, value), catalogue)
             entries[key] = value
