@@ -49,7 +49,7 @@ def named_modules(function: FunctionType) -> list[ModuleType]:
         if "__path__" in (contents := vars(module)):
             inside = (contents.get(name) for name in names.all)
             found += [value for value in inside if issubclass(type(value), ModuleType) and value not in found]
-    return [module for module in found if sys.modules.get(module.__name__) is module]
+    return [module for module in found if module.__name__ in sys.modules]
 
 
 def contents_of(cell: CellType) -> Any:
