@@ -13,6 +13,7 @@ import click
 from reef_azbatch.cli.console import Console
 from reef_azbatch.cli.map_report import Report
 from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE, say
+from reef_azbatch.compute.sweeps.blob_versions import check_blobs
 from reef_azbatch.compute.sweeps.description import Description, describe
 from reef_azbatch.compute.sweeps.folder import ITEMS, CannotSave, ResultsFolder, saving
 from reef_azbatch.compute.sweeps.items import LIMITS, ItemList, matching_files, read_lines, unreadable
@@ -91,6 +92,7 @@ def run(
                 with report:
                     if ledger.missing:
                         with Recorder(ledger, folder.work, folder.keep, report.kept) as recorder, manager:
+                            check_blobs(manager, ledger, folder.blob_record, folder.record_blobs)
                             mapper = Mapper(manager, plan, items, recorder, report)
                             mapper.run(container_count(manager, plan))
             except BrokenPipeError:

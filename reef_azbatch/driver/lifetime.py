@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from injector import Injector, Module
@@ -29,7 +30,7 @@ from reef_azbatch.driver.publisher import Publisher
 from reef_azbatch.driver.routes import Route, choose_head
 from reef_azbatch.driver.runtime import Runtime
 from reef_azbatch.driver.server import ShimServer
-from reef_azbatch.driver.stager import JobFiles
+from reef_azbatch.driver.stager import JobFiles, Stager
 from reef_azbatch.driver.task_keeper import TaskKeeper
 from reef_azbatch.driver.wiring import DriverModule
 from reef_azbatch.errors import SettingsError
@@ -45,6 +46,7 @@ class OpenJob:
     placement: Placement
     inbox: Inbox
     network: Network
+    blob_versions: Callable[[], Future[dict[str, str]]]  # For any thread.
 
 
 async def run_job(
@@ -110,7 +112,14 @@ async def _open(parts: Injector, stack: contextlib.AsyncExitStack) -> OpenJob:
 
     stack.callback(background.spawn(keep_route()).cancel)
     network = Network(server.host, server.public_host, route.tunnels, inter_node=placement.inter_node)
-    return OpenJob(parts.get(JobIdentity).id, placement, parts.get(Inbox), network)
+    stager, loop = parts.get(Stager), asyncio.get_running_loop()
+    return OpenJob(
+        parts.get(JobIdentity).id,
+        placement,
+        parts.get(Inbox),
+        network,
+        lambda: asyncio.run_coroutine_threadsafe(stager.blob_versions(), loop),
+    )
 
 
 async def _only_address(parts: Injector, head: Head | None) -> str | None:

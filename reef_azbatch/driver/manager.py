@@ -18,7 +18,7 @@ from reef_azbatch.core.inputs import Requested
 from reef_azbatch.driver import exit_hooks, fatal_signals, forks, joined_job
 from reef_azbatch.driver.container import Container, Desk, Request
 from reef_azbatch.driver.event_stream import EventStream, Promise
-from reef_azbatch.driver.file_scan import Files, Scanned, scan
+from reef_azbatch.driver.file_scan import Files, Remote, Scanned, scan
 from reef_azbatch.driver.gang_terms import MAX_GANG_SIZE, check_gang
 from reef_azbatch.driver.job_thread import JobThread
 from reef_azbatch.driver.launch_spec import Command, LaunchOptions, check_environment
@@ -246,6 +246,11 @@ class ResourceManager:
                 thread.order("abort")
                 await thread.join_async()
                 raise
+
+    def _blob_versions(self) -> dict[str, str]:
+        if not any(isinstance(piece, Remote) for piece in self._files):
+            return {}
+        return self._open().blob_versions().result()
 
     def _open(self) -> OpenJob:
         return self._start().opened()

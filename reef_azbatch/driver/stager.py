@@ -97,6 +97,13 @@ class Stager:
                     await self._keep_stored(item.piece, item.message)
         return inputs
 
+    async def blob_versions(self) -> dict[str, str]:
+        """What tells each of the job's own blobs from a replacement, by its URL. Raises LaunchError."""
+        found = await self._cloud.inputs(
+            [piece for piece in self._job_files.pieces if isinstance(piece, Remote)]
+        )
+        return {item.blob: item.version.md5.hex() or item.version.etag for _, item in found}
+
     async def stage(self, process: Process) -> StagedLaunch:
         """Raises LaunchError if a file cannot be found, read or uploaded."""
         spec = process._spec

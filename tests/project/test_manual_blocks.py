@@ -237,7 +237,12 @@ def test_toml_loads_as_settings(block):
 def test_no_block_is_left_out():
     assert {block.language for block in BLOCKS} <= {"python", "sh", "console", "toml", ""}
     # Those with no language are diagrams.
-    assert {block.page for block in BLOCKS if not block.language} <= {"architecture", "files", "map", "protocol"}
+    assert {block.page for block in BLOCKS if not block.language} <= {
+        "architecture",
+        "files",
+        "map",
+        "protocol",
+    }
     commands = [command for block in SHELL for command in block.commands]
     assert [line for line in commands if not any(re.match(known, line) for known in [OURS, *NOT_RUN])] == []
     assert sorted(key for block in BLOCKS for key in block.stages) == sorted(STAGES)

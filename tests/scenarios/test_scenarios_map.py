@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from azure.storage.blob import BlobServiceClient
 from driving import CLI, PATIENCE, cli, until, variables
 
 from reef_azbatch import BadInput, Sweep
@@ -343,3 +344,23 @@ def test_a_detached_sweep_does_not_go_on_in_another_image(account, batch_emulato
 
     with pytest.raises(BadInput, match=r"docker_image unset.*other:2"):
         Sweep(sweep.id, batch_emulator.settings.replace(docker_image="other:2")).resume(send_keys=True)
+
+
+@pytest.mark.slow
+def test_a_replaced_input_blob_stops_a_resumption(account, batch_emulator):
+    storage = BlobServiceClient.from_connection_string(batch_emulator.settings.storage_connection_string)
+    blob = storage.create_container("data").upload_blob("reference", b"first")
+    write({"items.txt": "good\nbad\n"})
+    arguments = ["--file", blob.url, *ECHO]
+    sweep = detach(account, batch_emulator.settings, *arguments)
+    assert (cli(*MAP, *arguments, env=account).returncode, sweep.wait(PATIENCE).done) == (1, 1)
+
+    blob.upload_blob(b"second", overwrite=True)
+
+    refused = cli(*MAP, "--resume", *arguments, env=account)
+    assert (refused.returncode, "reference' has changed" in refused.stderr) == (2, True)
+    sweep.resume(send_keys=True)
+    sweep.wait(PATIENCE)
+    assert b"reference' has changed" in b"".join(chunk.data for chunk in sweep.job().logs())
+    blob.upload_blob(b"first", overwrite=True)
+    assert "1 failed" in cli(*MAP, "--resume", *arguments, env=account).stderr

@@ -18,6 +18,7 @@ from reef_azbatch.compute.sweeps.plan import Plan
 from reef_azbatch.compute.sweeps.recorder import Outcome, Recorder
 from reef_azbatch.compute.sweeps.results import ERROR, TRACEBACK, VALUE
 from reef_azbatch.driver.file_scan import Files
+from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import ContainerLost, EvaluatorDied, PythonMismatch, ReefError
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import MIB
@@ -43,12 +44,14 @@ def call_each(
     items: ItemList,
     recorder: Recorder,
     watcher: Watcher,
+    on_open: Callable[[ResourceManager], None],
 ) -> None:
     own_modules.SEARCHED_FIRST.append(str(inputs / launch.NEIGHBOURS))
     function = _remote((inputs / launch.FUNCTION).read_bytes())
     fresh = _missing(inputs, items, recorder.ledger)
     with Executor(plan.containers, settings=settings, files=files, env=plan.env, **plan.size) as pool:
         try:
+            on_open(pool.manager)
             workers = plan.containers or pool.manager.capacity(**plan.size) or 1
             _keep_busy(
                 lambda data: pool.submit(function, data), workers, fresh, plan.retries, recorder, watcher

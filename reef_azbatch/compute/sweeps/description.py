@@ -59,8 +59,8 @@ def differences(old: Description, old_items: ItemList, new: Description, items: 
     if changed:
         yield f"Item {changed[0].number} was {changed[0].text!r}, and is now {changed[1].text!r}."
     elif old.count == new.count:
-        yield from _files(old.each, new.each, old.each.keys() | new.each.keys())
-    yield from _files(old.files, new.files, _comparable(old.files, new.files))
+        yield from file_differences(old.each, new.each, old.each.keys() | new.each.keys())
+    yield from file_differences(old.files, new.files, _comparable(old.files, new.files))
     if old.outputs != new.outputs:
         yield f"The output patterns were {_words(old.outputs)}, and are now {_words(new.outputs)}."
     if old.outputs_to != new.outputs_to:
@@ -72,7 +72,7 @@ def program_differences(old: Description, new: Description) -> Iterator[str]:
     if old.program is not None and new.program is not None:
         for setting in sorted(old.program.keys() | new.program.keys()):
             before, now = old.program.get(setting, {}), new.program.get(setting, {})
-            yield from _files(before, now, _comparable(before, now), f"In {setting},")
+            yield from file_differences(before, now, _comparable(before, now), f"In {setting},")
 
 
 def with_own_output(old: Description, new: Description) -> Description:
@@ -105,7 +105,7 @@ def _folders_with(names: Collection[str], *marks: str) -> tuple[str, ...]:
     return tuple(name.removesuffix(mark) for mark in marks for name in names if name.endswith(f"/{mark}"))
 
 
-def _files(
+def file_differences(
     old: dict[str, str], new: dict[str, str], compared: Iterable[str], what: str = "The shipped file"
 ) -> Iterator[str]:
     if names := sorted(name for name in compared if old.get(name) != new.get(name)):

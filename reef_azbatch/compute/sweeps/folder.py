@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from reef_azbatch.compute.sweeps import formats
+from reef_azbatch.compute.sweeps.blob_versions import BLOBS
 from reef_azbatch.compute.sweeps.description import (
     Description,
     differences,
@@ -153,14 +154,25 @@ class ResultsFolder:
             target.parent.mkdir(exist_ok=True)
             staged.rename(target)
 
+    def blob_record(self) -> bytes | None:
+        file = self._private / BLOBS
+        return file.read_bytes() if file.exists() else None
+
+    def record_blobs(self, record: bytes) -> None:
+        with saving(self.path):
+            self._replace(self._private / BLOBS, record)
+
     def entries(self) -> Iterator[Entry]:
         """Every try that is here."""
         return filter(None, (Entry.parse(shelf, name, self._count) for shelf, name in self._names()))
 
     def _describe(self, description: Description) -> None:
-        (self.work / DESCRIPTION).write_bytes(formats.encode(description))
-        flush(self.work / DESCRIPTION)
-        os.replace(self.work / DESCRIPTION, self.path / DESCRIPTION)
+        self._replace(self.path / DESCRIPTION, formats.encode(description))
+
+    def _replace(self, file: Path, content: bytes) -> None:
+        (staged := self.work / file.name).write_bytes(content)
+        flush(staged)
+        os.replace(staged, file)
 
     def _private_is_ours(self) -> bool:
         """The lock is made first, and stays empty."""

@@ -10,8 +10,9 @@ from concurrent.futures import BrokenExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from reef_azbatch.cloud.blobs import output_blob
+from reef_azbatch.cloud.blobs import Blob, output_blob
 from reef_azbatch.compute.sweeps import formats, launch
+from reef_azbatch.compute.sweeps.blob_versions import BLOBS, check_blobs
 from reef_azbatch.compute.sweeps.folder import ITEMS
 from reef_azbatch.compute.sweeps.items import ItemList
 from reef_azbatch.compute.sweeps.launch import Launch
@@ -88,12 +89,24 @@ class _Driver:
             if plan.command is None:
                 from reef_azbatch.compute.sweeps.caller import call_each
 
-                call_each(settings, plan, files, inputs, items, recorder, log)
+                call_each(settings, plan, files, inputs, items, recorder, log, self._check_blobs)
                 return
             with ResourceManager(settings, files=files, env=plan.env) as manager:
+                self._check_blobs(manager)
                 own = inputs / launch.EACH
                 mapper = Mapper(manager, plan, items, recorder, log, lambda item: own / str(item.number))
                 mapper.run(container_count(manager, plan))
+
+    def _check_blobs(self, manager: ResourceManager) -> None:
+        def record(account: Account) -> Blob:
+            return Store(account, self._id).blob(BLOBS)
+
+        check_blobs(
+            manager,
+            self.ledger,
+            lambda: self._run(lambda account: account.blobs.read(record(account))),
+            lambda content: self._run(lambda account: account.blobs.write(record(account), content)),
+        )
 
     def _keep(self, entry: Entry, folder: Path) -> None:
         outcome = formats.decode(Outcome, (folder / RESULT).read_bytes(), RESULT)
