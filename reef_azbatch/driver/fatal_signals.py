@@ -13,8 +13,7 @@ import os
 import signal
 import threading
 import time
-import weakref
-from typing import Protocol
+from typing import Any, Protocol
 
 from reef_azbatch.errors import ReefError
 
@@ -44,23 +43,11 @@ class Job(Protocol):
     def closing_error(self) -> BaseException | None: ...
 
 
-_expected: weakref.WeakSet[object] = weakref.WeakSet()
 _jobs: set[Job] = set()
 _dying = False
 _main_held = False
 _let_main_go = False
 _forking = threading.local()
-
-
-def expect(manager: object) -> None:
-    """Install the handlers early, since a job may be opened later by a thread that cannot."""
-    _expected.add(manager)
-    _update()
-
-
-def forget(manager: object) -> None:
-    _expected.discard(manager)
-    _update()
 
 
 def watch(job: Job) -> None:
@@ -83,22 +70,8 @@ def wait_if_dying() -> None:
 def _update() -> None:
     if threading.current_thread() is threading.main_thread():
         _set_handlers()
-    else:
-        # Only the main thread may set a handler. This has it do so as soon as it next runs.
-        ctypes.pythonapi.Py_AddPendingCall(_set_handlers_later, None)
-        if (_jobs or _expected) and any(map(_has_default_action, SIGNALS)):
-            _wake_main_thread()
-
-
-def _wake_main_thread() -> None:
-    """If it waits for a thread, a future or a queue, any signal that is caught makes it run pending calls."""
-    # SIGURG does nothing by default, and with this handler it still does nothing.
-    if _has_default_action(signal.SIGURG):
-        nothing = ctypes.CDLL(None).getpid
-        _set_action(signal.SIGURG, ctypes.cast(nothing, ctypes.c_void_p))
+    elif SIGNALS and _changes() and signal.getsignal(signal.SIGURG) is _set_handlers:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
-        time.sleep(0.05)
-        _set_action(signal.SIGURG, None)
 
 
 def _has_default_action(number: int) -> bool:
@@ -106,25 +79,23 @@ def _has_default_action(number: int) -> bool:
     return signal.getsignal(number) is signal.SIG_DFL and not _get_action(number)
 
 
-def _set_handlers(_: object = None) -> int:
-    needed = _jobs or _expected or _dying
+def _changes() -> dict[int, Any]:
+    if _jobs or _dying:
+        return {number: _on_signal for number in SIGNALS if _has_default_action(number)}
+    return {number: signal.SIG_DFL for number in SIGNALS if signal.getsignal(number) is _on_signal}
+
+
+def _set_handlers(*_: object) -> None:
     with contextlib.suppress(ValueError):  # In an embedded interpreter, no thread may be allowed to.
-        for number in SIGNALS:
-            if needed and _has_default_action(number):
-                signal.signal(number, _on_signal)
-            elif not needed and signal.getsignal(number) is _on_signal:
-                signal.signal(number, signal.SIG_DFL)
-    return 0
-
-
-_set_handlers_later = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_set_handlers)
+        for number, handler in _changes().items():
+            signal.signal(number, handler)
 
 
 def _on_signal(number: int, _: object) -> None:
     """A repeated signal changes nothing: `timeout` and a closing terminal each send two."""
     global _dying, _main_held, _let_main_go
-    if _main_held:
-        return
+    if _main_held or signal.getsignal(number) is not _on_signal:
+        return  # In the second case the program's own handler has called the one that it replaced.
     _main_held, _let_main_go = True, False
     try:
         if not _dying:
@@ -185,10 +156,13 @@ def _after_fork_in_child() -> None:
     global _dying, _main_held
     _dying = _main_held = False
     _jobs.clear()
-    _expected.clear()
     _set_handlers()
     _after_fork()
 
 
 if SIGNALS:
     os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
+    # Only the main thread may set a handler. Others ask it to with SIGURG, which does nothing by default.
+    if _has_default_action(signal.SIGURG):
+        with contextlib.suppress(ValueError):  # This is not the main thread.
+            signal.signal(signal.SIGURG, _set_handlers)

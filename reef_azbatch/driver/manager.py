@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from reef_azbatch.cloud.sdk_version import check_sdk_version
 from reef_azbatch.core.events import Event, TimerFired
 from reef_azbatch.core.inputs import Requested
-from reef_azbatch.driver import exit_hooks, fatal_signals, forks, joined_job
+from reef_azbatch.driver import exit_hooks, forks, joined_job
 from reef_azbatch.driver.container import Container, Desk, Request
 from reef_azbatch.driver.event_stream import EventStream, Promise
 from reef_azbatch.driver.file_scan import Files, Remote, Scanned, scan
@@ -82,7 +82,6 @@ class ResourceManager:
         self._lock = threading.RLock()
         self._thread: JobThread | None = None
         self._closed = False
-        fatal_signals.expect(self)
 
     def __enter__(self) -> Self:
         try:
@@ -264,7 +263,6 @@ class ResourceManager:
                 forks.note_job_opened()
                 self._thread = JobThread(self.settings, self._files, self._env, self._stream, self._modules)
                 exit_hooks.register(self.close)
-                fatal_signals.forget(self)
             return self._thread
 
     def _begin_closing(self) -> JobThread | None:
@@ -275,7 +273,6 @@ class ResourceManager:
             self._stream.close()
             if self._thread is None:
                 self._stream.end()
-                fatal_signals.forget(self)
             else:
                 exit_hooks.unregister(self.close)
                 self._thread.order("close")

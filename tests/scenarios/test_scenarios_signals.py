@@ -61,6 +61,13 @@ thread = threading.Thread(target=drive)
 thread.start()
 thread.join()
 """,
+    "thread beside a sleeper": """
+def drive():
+    with ResourceManager() as manager:
+        launch(manager).wait()
+threading.Timer(0.2, drive).start()
+time.sleep(600)
+""",
     "holding a lock": """
 manager = ResourceManager()
 launch(manager)
@@ -181,6 +188,14 @@ assert handlers() == DEFAULT
 with Executor(1):  # Its job is closed by another thread.
     assert signal.SIG_DFL not in handlers()
 assert handlers() == DEFAULT
+
+ResourceManager()  # Never opened.
+assert handlers() == DEFAULT
+
+with ResourceManager():
+    replaced = signal.signal(signal.SIGTERM, lambda *args: replaced(*args))
+    signal.raise_signal(signal.SIGTERM)
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
 with ResourceManager():
