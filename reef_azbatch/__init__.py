@@ -13,27 +13,24 @@ if TYPE_CHECKING:
     from reef_azbatch.compute.fleet import Fleet
     from reef_azbatch.compute.gang import Gang, GangRestarting, GangStarted
     from reef_azbatch.compute.sweeps.sweep import Sweep
-    from reef_azbatch.core.events import (
+    from reef_azbatch.core.notices import Cause, EndReason, Node, WaitReason
+    from reef_azbatch.driver.container import Container, Request
+    from reef_azbatch.driver.events import (
         Allocated,
         AllocationFailed,
-        Cause,
-        EndReason,
         Event,
         EvictionNotice,
         Exited,
         LaunchFailed,
         Lost,
-        Node,
         Posted,
         Released,
         Started,
         TimerFired,
         Waiting,
-        WaitReason,
     )
-    from reef_azbatch.driver.container import Container, Request
+    from reef_azbatch.driver.link.network import Exposed, Network, Reached
     from reef_azbatch.driver.manager import ResourceManager
-    from reef_azbatch.driver.network import Exposed, Network, Reached
     from reef_azbatch.driver.output import Output
     from reef_azbatch.driver.process import Process
     from reef_azbatch.errors import (

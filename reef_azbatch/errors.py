@@ -33,6 +33,12 @@ class ServiceError(ReefError):
         self.code = code
 
 
+class PassingError(ServiceError):
+    """The same call may succeed later."""
+
+    retry_after = 0.0
+
+
 class AllocationError(ReefError):
     """A container was never delivered."""
 
@@ -56,7 +62,10 @@ class LaunchCancelled(LaunchError):
 class ContainerLost(ReefError):
     """A process went with its container."""
 
-    by_platform = False  # As `Cause.by_platform`.
+    def __init__(self, message: str = "", cause: Any = None) -> None:
+        super().__init__(message)
+        self.cause = cause  # As in `Lost`.
+        self.by_platform = cause is not None and cause.by_platform
 
 
 class ContainerUnavailable(ReefError):

@@ -102,12 +102,11 @@ def fetch_sweep(sweep: "Sweep", to: str | None, *, overwrite: bool, delete: bool
 
 
 def _advise(progress: "Progress") -> None:
-    from reef_azbatch.jobs.account import load_for_looking
 
     if progress.state in ("stopped", "failed"):
         left = counted(progress.total - progress.done, "item")
         # The option only allows it: a pool that has a managed identity is sent no keys.
-        keys = " --send-keys" if load_for_looking(_settings_file()).access_key else ""
+        keys = " --send-keys" if Settings.load(_settings_file()).access_key else ""
         _suggest(f"To run the {left} without a good result: reef-azbatch resume{keys} {progress.id}")
         if progress.job_id:
             _suggest(f"For the driver's log: reef-azbatch logs {progress.id}")

@@ -71,9 +71,7 @@ def with_account(command: Callable[..., None]) -> Callable[..., None]:
     @settings_option
     @functools.wraps(command)
     def wrapper(path: str | None, **arguments: Any) -> None:
-        from reef_azbatch.jobs.account import load_for_looking
-
-        command(settings=load_for_looking(path), **arguments)
+        command(settings=Settings.load(path), **arguments)
 
     return wrapper
 

@@ -25,9 +25,9 @@ from reef_azbatch.settings import Settings
 @click.argument("name", metavar="[JOB_ID | SWEEP_ID | PATH]", required=False)
 def report(output: str, overwrite: bool, path: str | None, name: str | None) -> None:
     """Show where a run's time went, as one HTML page. By default it takes the latest journal."""
-    from reef_azbatch.driver.journal_format import SUFFIX
-    from reef_azbatch.report.page import notices, page_bytes, write_page
-    from reef_azbatch.report.reader import find_journal, other_journals, read_journal
+    from reef_azbatch.journal.page import notices, page_bytes, write_page
+    from reef_azbatch.journal.reader import find_journal, other_journals, read_journal
+    from reef_azbatch.journal.records import SUFFIX
 
     journal, page = find_journal(name, Settings.local(path)), Path(output)
     with contextlib.suppress(OSError):  # Reading and writing say what is wrong.

@@ -12,10 +12,10 @@ from reef_azbatch.cli.options import launch_options, parse_variables, with_setti
 from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE
 from reef_azbatch.cli.run_gang import GangOptions, gang_options, run_gang
 from reef_azbatch.compute.fleet import Fleet
-from reef_azbatch.core.events import (
+from reef_azbatch.core.notices import EndReason
+from reef_azbatch.driver.events import (
     Allocated,
     AllocationFailed,
-    EndReason,
     Event,
     EvictionNotice,
     Exited,

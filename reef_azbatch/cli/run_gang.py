@@ -10,7 +10,7 @@ import click
 from reef_azbatch.cli.console import Console
 from reef_azbatch.compute import wait_notices
 from reef_azbatch.compute.gang import Gang, GangRestarting, GangStarted, check_gang_launch
-from reef_azbatch.core.events import Event, EvictionNotice, Exited, Lost, Waiting
+from reef_azbatch.driver.events import Event, EvictionNotice, Exited, Lost, Waiting
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.manager import ResourceManager, SizeOptions
 from reef_azbatch.errors import BadInput, GangFailed, ReefError

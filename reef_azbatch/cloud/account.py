@@ -13,6 +13,6 @@ from reef_azbatch.settings import Settings
 async def open_account(settings: Settings) -> AsyncIterator[tuple[Batch, Blobs]]:
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback((tokens := Tokens(settings)).close)
-        stack.push_async_callback((blobs := Blobs(settings, tokens)).close)
+        stack.push_async_callback((blobs := Blobs(settings, settings, tokens)).close)
         stack.push_async_callback((batch := Batch(settings, tokens)).close)
         yield batch, blobs

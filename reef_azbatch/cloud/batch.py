@@ -10,7 +10,7 @@ from azure.core.credentials import AzureNamedKeyCredential
 from reef_azbatch.cloud.calls import client_options
 from reef_azbatch.cloud.credentials import Tokens
 from reef_azbatch.cloud.sdk import BatchClient
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Account
 
 # The SDK logs a traceback for each error reply that is not JSON, as every refused HEAD is.
 logging.getLogger("azure.batch._utils.model_base").addFilter(
@@ -19,16 +19,17 @@ logging.getLogger("azure.batch._utils.model_base").addFilter(
 
 
 class Batch:
-    def __init__(self, settings: Settings, tokens: Tokens) -> None:
+    def __init__(self, account: Account, tokens: Tokens) -> None:
+        self.account = account
         self._clock_offset = 0.0
         credential: Any = tokens
-        if not settings.uses_entra:
-            credential = AzureNamedKeyCredential(settings.account or "", settings.access_key or "")
+        if not account.uses_entra:
+            credential = AzureNamedKeyCredential(account.account or "", account.access_key or "")
         self.client = BatchClient(
-            settings.endpoint or "",
+            account.endpoint or "",
             credential,
             raw_response_hook=self._read_clock,
-            **client_options(settings),
+            **client_options(account),
         )
 
     def now(self) -> float:

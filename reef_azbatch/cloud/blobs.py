@@ -18,7 +18,7 @@ from reef_azbatch.cloud.calls import call, client_options
 from reef_azbatch.cloud.credentials import Tokens
 from reef_azbatch.cloud.links import Signer
 from reef_azbatch.errors import ServiceError, SettingsError
-from reef_azbatch.settings import INPUTS_CONTAINER, OUTPUTS_CONTAINER, Settings
+from reef_azbatch.settings import INPUTS_CONTAINER, OUTPUTS_CONTAINER, Account, Timeouts
 from reef_azbatch.units import MIB
 
 # The version of the layout and the formats beneath it.
@@ -65,12 +65,13 @@ def farewell_blob(job_id: str, container_id: str) -> Blob:
 
 
 class Blobs:
-    def __init__(self, settings: Settings, tokens: Tokens) -> None:
+    def __init__(self, account: Account, timeouts: Timeouts, tokens: Tokens) -> None:
+        self.account = account
         key: str | None = None
-        if settings.storage_connection_string:
+        if account.storage_connection_string:
             try:
                 self.service = BlobServiceClient.from_connection_string(
-                    settings.storage_connection_string, **client_options(settings)
+                    account.storage_connection_string, **client_options(account)
                 )
                 key = str(self.service.credential.account_key)
                 base64.b64decode(key, validate=True)
@@ -79,17 +80,15 @@ class Blobs:
                     "storage_connection_string (AZURE_STORAGE_CONNECTION_STRING) must have an AccountName "
                     "and an AccountKey. Copy it whole from `az storage account show-connection-string`."
                 ) from None
-        elif (settings.storage_url or "").startswith("https:"):
+        elif (account.storage_url or "").startswith("https:"):
             credential: Any = tokens
-            self.service = BlobServiceClient(
-                settings.storage_url or "", credential, **client_options(settings)
-            )
+            self.service = BlobServiceClient(account.storage_url or "", credential, **client_options(account))
         else:
             raise SettingsError("storage_url must start with https://, since tokens travel on it.")
         self.signer = Signer(self.service, key)
         # An orphaned shim, which can ask for no new link, must still be able to use its last one.
-        self.link_lifetime = max(3600.0, 3 * settings.orphan_timeout)
-        self._patience = settings.orphan_timeout
+        self.link_lifetime = max(3600.0, 3 * timeouts.orphan_timeout)
+        self._patience = timeouts.orphan_timeout
 
     async def prepare(self, *, patience: float) -> None:
         """Make the two containers, which also proves the credential."""

@@ -15,8 +15,8 @@ import tenacity
 from azure.core.exceptions import AzureError, DecodeError, HttpResponseError, IncompleteReadError
 from azure.core.pipeline.transport import AioHttpTransport
 
-from reef_azbatch.errors import ServiceError
-from reef_azbatch.settings import Settings
+from reef_azbatch.errors import PassingError, ServiceError
+from reef_azbatch.settings import Account
 
 T = TypeVar("T")
 OnTrouble = Callable[[ServiceError], None]
@@ -40,19 +40,13 @@ _REMEDIES = {
 }
 
 
-class PassingError(ServiceError):
-    """The same call may succeed later."""
-
-    retry_after = 0.0
-
-
-def client_options(settings: Settings) -> dict[str, Any]:
+def client_options(account: Account) -> dict[str, Any]:
     transport = AioHttpTransport(
         # Batch spends at most 30 s on a request; the SDKs would wait ten times that.
         connection_timeout=10,
         read_timeout=45,
-        connection_verify=str(settings.ca_file) if settings.ca_file else True,
-        use_env_settings=not settings.on_loopback,
+        connection_verify=str(account.ca_file) if account.ca_file else True,
+        use_env_settings=not account.on_loopback,
     )
     return {"transport": transport, "retry_total": 0}
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from azure.core.credentials import AccessToken
 
-from reef_azbatch.cloud.calls import PassingError
-from reef_azbatch.errors import ServiceError
-from reef_azbatch.settings import Settings
+from reef_azbatch.errors import PassingError, ServiceError
+from reef_azbatch.settings import Account
 
 RENEW_WITHIN_SECONDS = 300
 
@@ -20,9 +19,9 @@ class Tokens:
     A failed renewal costs nothing while the last token lasts, and is retried afterwards.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._credential: Any = settings.credential
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._credential: Any = account.credential
         self._latest: dict[tuple[str, ...], AccessToken] = {}
         self._turn = asyncio.Lock()
 
@@ -49,7 +48,7 @@ class Tokens:
 
     async def close(self) -> None:
         """A credential that the user gave stays open; it is theirs."""
-        if self._credential is not self._settings.credential:
+        if self._credential is not self._account.credential:
             self._credential.close()
 
     async def _ask(self, scopes: tuple[str, ...], options: dict[str, Any]) -> AccessToken:
@@ -61,9 +60,9 @@ class Tokens:
     def _default_credential(self) -> Any:
         from azure.identity import DefaultAzureCredential, ManagedIdentityCredential
 
-        if self._settings.managed_identity:
-            return ManagedIdentityCredential(client_id=self._settings.managed_identity)
-        if self._settings.on_loopback:
+        if self._account.managed_identity:
+            return ManagedIdentityCredential(client_id=self._account.managed_identity)
+        if self._account.on_loopback:
             # The default chain would call the cloud metadata address, and hand a real token to an emulator.
             raise ValueError("an account on loopback needs a credential of its own")
         return DefaultAzureCredential()

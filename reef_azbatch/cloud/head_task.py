@@ -4,16 +4,16 @@ from datetime import timedelta
 
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import TaskCommand, packages, task_fields
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Environment
 
 
-def head_task(settings: Settings, task_id: str, command: TaskCommand) -> models.BatchJobManagerTask:
+def head_task(environment: Environment, task_id: str, command: TaskCommand) -> models.BatchJobManagerTask:
     return models.BatchJobManagerTask(
         id=task_id,
-        **task_fields(settings, command),
-        application_package_references=packages(settings),
+        **task_fields(environment, command),
+        application_package_references=packages(environment),
         constraints=models.BatchTaskConstraints(
-            retention_time=timedelta(seconds=settings.task_retention), max_task_retry_count=0
+            retention_time=timedelta(seconds=environment.task_retention), max_task_retry_count=0
         ),
         required_slots=1,
         kill_job_on_completion=True,

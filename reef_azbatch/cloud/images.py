@@ -8,7 +8,6 @@ from reef_azbatch.cloud.calls import call
 from reef_azbatch.cloud.replies import word
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.errors import SettingsError
-from reef_azbatch.settings import Settings
 
 # Sizes up to v4 without premium storage (no "s" after the cores) boot only generation 1 images.
 _FIRST_GENERATION_SIZE = re.compile(r"standard_(?!ds)[adefh]\d+[a-rt-z]*(_v[234])?")
@@ -22,15 +21,15 @@ def image_name(image: models.BatchSupportedImage) -> str:
 
 
 async def choose_image(
-    settings: Settings, vm_size: str, *, gpus: bool, batch: Batch
+    named: str | None, vm_size: str, *, docker: bool, gpus: bool, batch: Batch
 ) -> models.BatchSupportedImage:
     async def pages() -> list[models.BatchSupportedImage]:
         return [image async for image in batch.client.list_supported_images()]
 
-    listed = await call("list the images that Batch supports", pages, patience=settings.service_timeout)
-    default = best_image(listed, vm_size, docker=bool(settings.docker_image), gpus=gpus)
-    if settings.image:
-        return _named_image(listed, settings.image, default)
+    listed = await call("list the images that Batch supports", pages, patience=batch.account.service_timeout)
+    default = best_image(listed, vm_size, docker=docker, gpus=gpus)
+    if named:
+        return _named_image(listed, named, default)
     if default is None:
         raise SettingsError(
             f"Batch lists no verified Ubuntu image that suits {vm_size}. Choose one from "

@@ -43,7 +43,8 @@ def _constraints(wall_clock_seconds: float) -> models.BatchJobConstraints:
 class Jobs:
     def __init__(self, batch: Batch, identity: JobIdentity, settings: Settings) -> None:
         self._settings = settings
-        self._batch = batch
+        self.batch = batch
+        self._pool_id: str | None = None
         self._client = batch.client
         self._identity = identity
         self._created_at: float | None = None
@@ -57,7 +58,7 @@ class Jobs:
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         """Try once; the caller decides how long to go on, and may repeat this safely."""
-        settings = self._settings
+        settings, self._pool_id = self._settings, pool.pool_id
         ours = {
             FORMAT_KEY: FORMAT_VERSION,
             OWNER_KEY: self._identity.owner,
@@ -103,9 +104,12 @@ class Jobs:
         return JobView(JobState.DELETED) if job is None else read_job(job)
 
     async def pool_id(self) -> str | None:
-        """The id that Batch gave the job's own pool, once it has one."""
-        job = await self._get(["executionInfo"])
-        return job.execution_info.pool_id if job and job.execution_info else None
+        """None until Batch has made the job's own pool."""
+        if self._pool_id is None and (job := await self._get(["poolInfo", "executionInfo"])):
+            self._pool_id = job.pool_info.pool_id or (
+                job.execution_info.pool_id if job.execution_info else None
+            )
+        return self._pool_id
 
     async def extend_lease(self, lease: float) -> None:
         """Try once to move the wall-clock limit, which counts from creation by the service's clock."""
@@ -113,7 +117,7 @@ class Jobs:
             if (job := await self._get(["creationTime"], patience=0)) is None:
                 return
             self._created_at = job.creation_time.timestamp()
-        age = self._batch.now() - self._created_at
+        age = self.batch.now() - self._created_at
         update = models.BatchJobUpdateOptions(constraints=_constraints(age + lease))
         await call("renew the job's lease", lambda: self._client.update_job(self.id, update), patience=0)
 

@@ -4,9 +4,8 @@ import asyncio
 import logging
 from typing import NoReturn
 
-from reef_azbatch.cloud.calls import PassingError
 from reef_azbatch.cloud.jobs import Jobs
-from reef_azbatch.errors import ServiceError
+from reef_azbatch.errors import PassingError, ServiceError
 from reef_azbatch.units import format_seconds
 
 log = logging.getLogger(__name__)

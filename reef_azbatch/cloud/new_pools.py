@@ -14,7 +14,7 @@ from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import PoolShape
 from reef_azbatch.errors import ServiceError, SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Environment, PoolSpec
 
 DESCRIPTION_KEY = "reef-azbatch-description"
 # One for each node, and twice the most that a pool with inter-node communication can have.
@@ -22,7 +22,8 @@ FRONTEND_PORTS = (21000, 21199)
 
 
 def pool_fields(
-    settings: Settings,
+    spec: PoolSpec,
+    environment: Environment,
     shape: PoolShape,
     image: models.BatchSupportedImage,
     *,
@@ -31,24 +32,24 @@ def pool_fields(
 ) -> dict[str, Any]:
     """Keywords for the model of either kind of pool."""
     docker = start_task = network = None
-    if settings.docker_image:
-        registry = task_options.registry(settings)
+    if environment.docker_image:
+        registry = task_options.registry(environment)
         docker = models.BatchContainerConfiguration(
             type="dockerCompatible",
-            container_image_names=[settings.docker_image],
+            container_image_names=[environment.docker_image],
             container_registries=[registry] if registry else None,
         )
-    if settings.start_task:
+    if spec.start_task:
         start_task = models.BatchStartTask(
-            **task_options.command_fields(task_options.shell(settings.start_task)),
+            **task_options.command_fields(task_options.shell(spec.start_task)),
             user_identity=models.UserIdentity(
                 auto_user=models.AutoUserSpecification(scope="pool", elevation_level="admin")
             ),
             wait_for_success=True,
         )
-    if settings.subnet_id or inbound:
-        endpoints = _gateway_endpoint(settings.gateway_source) if inbound else None
-        network = models.NetworkConfiguration(subnet_id=settings.subnet_id, endpoint_configuration=endpoints)
+    if spec.subnet_id or inbound:
+        endpoints = _gateway_endpoint(spec.gateway_source) if inbound else None
+        network = models.NetworkConfiguration(subnet_id=spec.subnet_id, endpoint_configuration=endpoints)
     return {
         "vm_size": shape.vm_size,
         "virtual_machine_configuration": models.VirtualMachineConfiguration(

@@ -13,7 +13,6 @@ from reef_azbatch.core.views import NodeState, NodeView, PoolView
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX
 
-MAX_NODES_PER_REMOVAL = 100
 _LET_FINISH = "taskcompletion"
 _POOL_FIELDS = [
     "state",
@@ -37,7 +36,6 @@ _POOL_FIELDS = [
 @dataclass(frozen=True)
 class PoolFacts:
     vm_size: str
-    slots_per_node: int
     windows: bool
     docker: bool
     inter_node: bool
@@ -59,7 +57,6 @@ def read_pool(pool: models.BatchPool) -> PoolFacts:
     identities = pool.identity.user_assigned_identities if pool.identity else None
     return PoolFacts(
         vm_size=pool.vm_size,
-        slots_per_node=pool.task_slots_per_node or 1,
         windows=machine is not None and "windows" in machine.node_agent_sku_id.lower(),
         docker=machine is not None and machine.container_configuration is not None,
         # Nodes in a subnet of the user's reach each other through that.
@@ -74,6 +71,7 @@ def read_pool(pool: models.BatchPool) -> PoolFacts:
             resizing=word(pool.allocation_state) != "steady",
             target_nodes=(pool.target_dedicated_nodes or 0) + (pool.target_low_priority_nodes or 0),
             resize_errors=read_resize_errors(pool),
+            slots_per_node=pool.task_slots_per_node or 1,
         ),
     )
 
@@ -156,8 +154,21 @@ class Pools:
             raise
         return read_node(node)
 
-    async def with_start_task_stderr(self, pool_id: str, node: NodeView) -> NodeView:
-        return replace(node, error=node.error + await self._stderr(pool_id, node.id, "startup"))
+    async def with_errors(self, job_id: str, pool_id: str, view: PoolView) -> PoolView:
+        """Adds what failed start tasks and preparation tasks said. One node's stderr stands for all alike."""
+        nodes = view.nodes
+        if failed := next((node for node in nodes if node.state is NodeState.START_TASK_FAILED), None):
+            error = failed.error + await self._stderr(pool_id, failed.id, "startup")
+            nodes = tuple(
+                replace(node, error=error)
+                if (node.state, node.error) == (failed.state, failed.error)
+                else node
+                for node in nodes
+            )
+        # A node whose preparation failed takes no task of the job's, so a full one needs no look.
+        room = any(node.state is NodeState.READY and node.busy_slots < view.slots_per_node for node in nodes)
+        failures = await self.preparation_failures(job_id, pool_id) if room else ()
+        return replace(view, nodes=nodes, preparation_failures=failures)
 
     async def preparation_failures(self, job_id: str, pool_id: str) -> tuple[tuple[str, str], ...]:
         """Each node where the job's preparation task failed; the first comes with its stderr."""

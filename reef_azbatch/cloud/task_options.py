@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reef_azbatch.cloud.sdk import models
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Environment
 
 SCRIPT_VARIABLE = "REEF_SCRIPT"
 
@@ -47,44 +47,44 @@ def command_fields(command: TaskCommand) -> dict[str, Any]:
     }
 
 
-def task_fields(settings: Settings, command: TaskCommand) -> dict[str, Any]:
+def task_fields(environment: Environment, command: TaskCommand) -> dict[str, Any]:
     """Keywords for the model of a task, a job manager task, or a preparation or release task."""
     return command_fields(command) | {
-        "container_settings": _docker(settings),
-        "user_identity": _user(settings.user),
+        "container_settings": _docker(environment),
+        "user_identity": _user(environment.user),
     }
 
 
-def packages(settings: Settings) -> list[models.BatchApplicationPackageReference] | None:
-    references = [reference.partition("@") for reference in settings.application_packages]
+def packages(environment: Environment) -> list[models.BatchApplicationPackageReference] | None:
+    references = [reference.partition("@") for reference in environment.application_packages]
     return [
         models.BatchApplicationPackageReference(application_id=name, version=version or None)
         for name, _, version in references
     ] or None
 
 
-def registry(settings: Settings) -> models.ContainerRegistryReference | None:
-    if not settings.docker_image or not (settings.docker_username or settings.docker_identity):
+def registry(environment: Environment) -> models.ContainerRegistryReference | None:
+    if not environment.docker_image or not (environment.docker_username or environment.docker_identity):
         return None
-    first, slash, _ = settings.docker_image.partition("/")
-    identity = settings.docker_identity
+    first, slash, _ = environment.docker_image.partition("/")
+    identity = environment.docker_identity
     return models.ContainerRegistryReference(
         # As Docker reads an image's name: a first part with a dot or a port is a registry.
         registry_server=first if slash and ("." in first or ":" in first) else None,
-        username=settings.docker_username,
-        password=settings.docker_password,
+        username=environment.docker_username,
+        password=environment.docker_password,
         identity_reference=models.BatchNodeIdentityReference(resource_id=identity) if identity else None,
     )
 
 
-def _docker(settings: Settings) -> models.BatchTaskContainerSettings | None:
-    if not settings.docker_image:
+def _docker(environment: Environment) -> models.BatchTaskContainerSettings | None:
+    if not environment.docker_image:
         return None
     return models.BatchTaskContainerSettings(
-        image_name=settings.docker_image,
+        image_name=environment.docker_image,
         # On the host's network, a container has its node's address. The image's entry point is not ours.
-        container_run_options=f"--rm --network host --entrypoint= {settings.docker_options or ''}".strip(),
-        registry=registry(settings),
+        container_run_options=f"--rm --network host --entrypoint= {environment.docker_options or ''}".strip(),
+        registry=registry(environment),
     )
 
 

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 
 from reef_azbatch.cloud.batch import Batch
-from reef_azbatch.cloud.calls import OnTrouble, PassingError, call
-from reef_azbatch.cloud.jobs import JobIdentity
+from reef_azbatch.cloud.calls import OnTrouble, call
 from reef_azbatch.cloud.remote_files import read_tail
 from reef_azbatch.cloud.replies import LIVE_TASK_FIELDS, TASK_FIELDS, read_task, word
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import TaskCommand, packages, task_fields
 from reef_azbatch.core.views import TaskState, TaskView
-from reef_azbatch.errors import ServiceError
-from reef_azbatch.settings import Settings
+from reef_azbatch.errors import PassingError, ServiceError
+from reef_azbatch.settings import Environment
 
 MAX_TASKS_PER_ADD = 100
 
@@ -25,14 +24,14 @@ class TaskSpec:
     slots: int
 
 
-def _build(spec: TaskSpec, settings: Settings) -> models.BatchTaskCreateOptions:
+def _build(spec: TaskSpec, environment: Environment) -> models.BatchTaskCreateOptions:
     return models.BatchTaskCreateOptions(
         id=spec.id,
-        **task_fields(settings, spec.command),
-        application_package_references=packages(settings),
+        **task_fields(environment, spec.command),
+        application_package_references=packages(environment),
         required_slots=spec.slots,
         constraints=models.BatchTaskConstraints(
-            retention_time=timedelta(seconds=settings.task_retention), max_task_retry_count=0
+            retention_time=timedelta(seconds=environment.task_retention), max_task_retry_count=0
         ),
     )
 
@@ -51,17 +50,17 @@ def read_add_result(result: models.BatchTaskCreateResult) -> ServiceError | None
 
 
 class Tasks:
-    def __init__(self, batch: Batch, identity: JobIdentity, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, batch: Batch, job_id: str, environment: Environment) -> None:
+        self._environment = environment
         self._client = batch.client
-        self._job_id = identity.id
+        self._job_id = job_id
 
     async def add(self, specs: Sequence[TaskSpec], on_trouble: OnTrouble) -> dict[str, ServiceError | None]:
         """Add up to MAX_TASKS_PER_ADD tasks, and return what became of each: None if it now exists.
 
         A task with a PassingError may be sent again. The SDK's `create_tasks` would hide rejections.
         """
-        group = models.BatchTaskGroup(task_values=[_build(spec, self._settings) for spec in specs])
+        group = models.BatchTaskGroup(task_values=[_build(spec, self._environment) for spec in specs])
         try:
             reply = await call(
                 "add tasks",

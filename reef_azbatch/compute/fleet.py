@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import EllipsisType
 
-from reef_azbatch.core.events import (
+from reef_azbatch.core.notices import Cause, EndReason
+from reef_azbatch.driver.container import Container
+from reef_azbatch.driver.events import (
     Allocated,
     AllocationFailed,
-    Cause,
-    EndReason,
     Event,
     EvictionNotice,
     Exited,
@@ -24,9 +24,8 @@ from reef_azbatch.core.events import (
     Released,
     Started,
 )
-from reef_azbatch.driver.container import Container
+from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, ResourceManager
-from reef_azbatch.driver.monitor import Feed
 from reef_azbatch.driver.process import Process
 from reef_azbatch.errors import (
     AllocationError,

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from reef_azbatch.compute import wait_notices
 from reef_azbatch.compute.gang_attempt import SURVEY_TAG, Attempt, Setback
 from reef_azbatch.compute.gang_checkpoint import Checkpoint
-from reef_azbatch.core.events import Event, Exited, Posted, Waiting
 from reef_azbatch.driver.container import Container
+from reef_azbatch.driver.events import Event, Exited, Posted, Waiting
 from reef_azbatch.driver.file_scan import Scanned, StrPath
 from reef_azbatch.driver.launch_spec import (
     Command,
@@ -25,8 +25,8 @@ from reef_azbatch.driver.launch_spec import (
     check_launch,
     check_outputs,
 )
+from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.manager import ResourceManager
-from reef_azbatch.driver.monitor import Feed
 from reef_azbatch.driver.output import Output
 from reef_azbatch.errors import BadInput, GangFailed, JobEnded, ReefError
 from reef_azbatch.protocol.contract import MATCHED_NOTHING

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from reef_azbatch.compute.gang_rendezvous import Survey, variables
-from reef_azbatch.core.events import (
+from reef_azbatch.core.notices import EndReason
+from reef_azbatch.driver.container import Container, Request
+from reef_azbatch.driver.events import (
     Allocated,
     AllocationFailed,
-    EndReason,
     Event,
     EvictionNotice,
     Exited,
@@ -16,7 +17,6 @@ from reef_azbatch.core.events import (
     Lost,
     Released,
 )
-from reef_azbatch.driver.container import Container, Request
 from reef_azbatch.errors import BadInput, ContainerUnavailable, ReefError
 
 SURVEY_TAG = object()
@@ -119,7 +119,7 @@ class Attempt:
     def _on_exit(self, exited: Exited) -> None:
         rank = exited.process.tag
         self.exits[rank] = exited
-        if exited._finished_with_zero:
+        if exited.finished_with_zero:
             exited.container.release()
         else:
             asked = exited.reason is EndReason.STOPPED

@@ -2,7 +2,7 @@
 
 import logging
 
-from reef_azbatch.core.events import Waiting
+from reef_azbatch.driver.events import Waiting
 from reef_azbatch.units import counted
 
 log = logging.getLogger(__name__)

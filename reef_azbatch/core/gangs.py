@@ -1,73 +1,64 @@
 """Gangs: requests whose containers are allocated together or not at all.
 
 Batch places tasks one by one, in no promised order, so two gangs could each hold half a pool for ever.
-Within a driver only the oldest gang has tasks. Another driver's gang cannot be seen, so a gang that is
+Within a driver only a pool's oldest gang has tasks. Another driver's gang cannot be seen, so a gang that is
 stuck with part of a shared pool gives it all back, rests and asks again, at times that differ by driver.
 
-A task's id serves once, so a member that is replaced gets a new record under a new id. The user's handle
-takes that id as the gang forms. From then on the members are ordinary containers.
+A task's id serves once, so a member may go through several tasks. Once the gang has formed, its members
+are ordinary containers.
 """
 
 import hashlib
 from collections.abc import Iterator
 
-from reef_azbatch.core.beginnings import add_task, allocate
-from reef_azbatch.core.effects import Enrol
-from reef_azbatch.core.endings import Effects, drop_task
-from reef_azbatch.core.events import Cause, Node, WaitReason
-from reef_azbatch.core.state import ContainerRecord, Explanation, GangRecord, State
+from reef_azbatch.core.effects import Effects
+from reef_azbatch.core.lifecycle import add_task, allocate, drop_task
+from reef_azbatch.core.notices import Cause, WaitReason
+from reef_azbatch.core.state import ContainerRecord, Explanation, GangRecord, PoolRecord, State
 from reef_azbatch.core.views import NodeState
 from reef_azbatch.units import counted
 
 # All in poll intervals, since that is how soon a driver learns what Batch did.
-POLLS_OF_PATIENCE = 6
+POLLS_BEFORE_GIVING_WAY = 6
 POLLS_OF_REST = 2
 POLLS_PAST_A_NOTICE = 4
-# Patience doubles with each retreat, in case Batch is only slow.
+# The wait before giving way doubles each time, in case Batch is only slow.
 MOST_DOUBLINGS = 2
 
 
-def advance(state: State) -> Effects:
+def advance(state: State, pool: PoolRecord) -> Effects:
     """After every input: form the oldest gang if it is complete, and give the next its turn."""
-    while state.gangs and state.now >= (gang := state.gangs[0]).resting_until:
-        if gang.first.id not in state.containers:
+    while pool.gangs and state.now >= (gang := pool.gangs[0]).resting_until:
+        if gang.first.task_id not in state.tasks:
             gang.placed, gang.placed_since = 0, state.now
             for record in gang.members.values():
                 yield from add_task(state, record)
-        if not all(_is_ready(state, record) for record in gang.members.values()):
+        if not all(_is_ready(pool, record) for record in gang.members.values()):
             return
-        yield from _form(state, gang)
+        yield from _form(state, pool.gangs.pop(0))
 
 
-def _is_ready(state: State, record: ContainerRecord) -> bool:
+def _is_ready(pool: PoolRecord, record: ContainerRecord) -> bool:
     online = record.shim is not None and record.shim.connected and record.symptom is None
-    return online and record.node is not None and record.node_id not in state.doomed_nodes
+    return online and record.node is not None and record.node_id not in pool.doomed_nodes
 
 
 def _form(state: State, gang: GangRecord) -> Effects:
-    state.gangs.remove(gang)
-    by_node: dict[str, list[tuple[ContainerRecord, Node]]] = {}
-    for name, record in gang.members.items():
-        assert record.node
-        by_node.setdefault(record.node.id, []).append((record, record.node))
+    by_node: dict[str | None, list[ContainerRecord]] = {}
+    for record in gang.members.values():
+        by_node.setdefault(record.node_id, []).append(record)
         record.gang = None
-        if name != record.id:
-            record.requested_as = name
-            state.renamed[name] = record.id
-    ranked = [member for neighbours in by_node.values() for member in neighbours]
-    yield Enrol(
-        tuple(record.handle for record, _ in ranked),
-        tuple(record.id for record, _ in ranked),
-        tuple(node for _, node in ranked),
-    )
-    for record, node in ranked:
-        yield from allocate(state, record, node)
+    ranked = [record for neighbours in by_node.values() for record in neighbours]
+    peers = tuple(record.node for record in ranked if record.node)
+    for rank, record in enumerate(ranked):
+        yield from allocate(state, record, rank, peers)
 
 
-def shun_node(state: State, record: ContainerRecord, eviction_at: float) -> None:
-    """No gang forms on this node for now. A member there waits to be evicted, and is then replaced."""
+def avoid_node(state: State, record: ContainerRecord, eviction_at: float) -> None:
+    """No gang forms on this node for now. A member there waits to be evicted, and then gets a new task."""
     if record.node_id:
-        state.doomed_nodes[record.node_id] = eviction_at + POLLS_PAST_A_NOTICE * state.rules.poll_interval
+        until = eviction_at + POLLS_PAST_A_NOTICE * state.rules.poll_interval
+        state.pools[record.pool].doomed_nodes[record.node_id] = until
 
 
 def is_worth_replacing(record: ContainerRecord, cause: Cause) -> bool:
@@ -75,68 +66,67 @@ def is_worth_replacing(record: ContainerRecord, cause: Cause) -> bool:
     return cause.by_platform and (record.shim is not None or cause is not Cause.UNREACHABLE)
 
 
-def replace_member(state: State, gang: GangRecord, record: ContainerRecord) -> Effects:
-    yield from _renew(state, gang, record)
-    yield from add_task(state, gang.members[record.handle.id])
+def replace_task(state: State, gang: GangRecord, record: ContainerRecord) -> Effects:
+    yield from _start_over(state, gang, record)
+    yield from add_task(state, gang.members[record.id])
 
 
-def _renew(state: State, gang: GangRecord, old: ContainerRecord) -> Effects:
+def _start_over(state: State, gang: GangRecord, old: ContainerRecord) -> Effects:
     gang.replacements += 1
-    name = old.handle.id
-    task_id = f"{name}-r{gang.replacements}"
-    gang.members[name] = state.pending[task_id] = ContainerRecord(
-        task_id, old.handle, old.share, old.requested_at, old.deadline, old.idle_timeout, gang=gang
+    task_id = f"{old.id}-r{gang.replacements}"
+    gang.members[old.id] = state.containers[old.id] = state.pools[old.pool].pending[old.id] = ContainerRecord(
+        old.id, task_id, old.pool, old.share, old.requested_at, old.deadline, old.idle_timeout, gang
     )
     yield from drop_task(state, old, "its gang has replaced it")
 
 
-def keep_time(state: State) -> Effects:
+def give_way_if_stuck(state: State, pool: PoolRecord) -> Effects:
     """At each tick: retreat from what may be a deadlock with another driver."""
-    state.doomed_nodes = {node: until for node, until in state.doomed_nodes.items() if until > state.now}
-    if not state.gangs:
+    pool.doomed_nodes = {node: until for node, until in pool.doomed_nodes.items() if until > state.now}
+    if not pool.gangs:
         return
-    gang, poll = state.gangs[0], state.rules.poll_interval
+    gang, poll = pool.gangs[0], state.rules.poll_interval
     placed = sum(record.node_id is not None for record in gang.members.values())
     if placed != gang.placed:
         gang.placed, gang.placed_since = placed, state.now
-    if not gang.terms.shared_pool or placed in (0, len(gang.members)):
+    if not pool.terms.shared or placed in (0, len(gang.members)):
         return
-    patience = POLLS_OF_PATIENCE * poll * 2 ** min(gang.retreats, MOST_DOUBLINGS) * _jitter(gang, "patience")
-    if state.now - gang.placed_since >= patience and _is_contested(state):
+    wait = POLLS_BEFORE_GIVING_WAY * poll * 2 ** min(gang.retreats, MOST_DOUBLINGS) * _jitter(gang, "wait")
+    if state.now - gang.placed_since >= wait and _is_contested(state, pool):
         gang.resting_until = state.now + POLLS_OF_REST * poll * _jitter(gang, "rest")
         gang.retreats += 1
         for record in list(gang.members.values()):
-            yield from _renew(state, gang, record)
+            yield from _start_over(state, gang, record)
 
 
 def _jitter(gang: GangRecord, purpose: str) -> float:
     """A factor from 1 to 2."""
-    digest = hashlib.sha256(f"{gang.terms.seed} {gang.retreats} {purpose}".encode()).digest()
+    digest = hashlib.sha256(f"{gang.seed} {gang.retreats} {purpose}".encode()).digest()
     return 1 + int.from_bytes(digest[:4], "big") / 2**32
 
 
-def _is_contested(state: State) -> bool:
+def _is_contested(state: State, pool: PoolRecord) -> bool:
     """Whether someone else holds slots, and no more are about to come."""
-    if (pool := state.pool) is None:
+    if (view := pool.view) is None:
         return True
-    if pool.resizing or any(node.state is NodeState.STARTING for node in pool.nodes):
+    if view.resizing or any(node.state is NodeState.STARTING for node in view.nodes):
         return False
-    ours = sum(record.share.slots for record in state.containers.values() if record.node_id)
-    return sum(node.busy_slots for node in pool.nodes) > ours + state.rules.has_head
+    ours = sum(record.share.slots for record in state.tasks_in(pool) if record.node_id)
+    return sum(node.busy_slots for node in view.nodes) > ours + pool.terms.has_head
 
 
-def explain(state: State) -> Iterator[Explanation]:
-    if not state.gangs:
+def explain(state: State, pool: PoolRecord) -> Iterator[Explanation]:
+    if not pool.gangs:
         return
-    gang, shape, pool = state.gangs[0], state.rules.pool, state.pool
+    gang, shape, view = pool.gangs[0], pool.terms.shape, pool.view
     size, share = len(gang.members), gang.first.share
-    if gang.terms.shared_pool and pool and not pool.resizing and pool.nodes:
-        room = shape.room(share, len(pool.nodes), head=state.rules.has_head)
+    if pool.terms.shared and view and not view.resizing and view.nodes:
+        room = shape.room(share, len(view.nodes), head=pool.terms.has_head)
         if room < size:
             yield Explanation(
                 WaitReason.POOL_TOO_SMALL,
                 f"A gang of {size} takes {counted(share.slots, 'slot')} a member, and {shape.name} has room "
-                f"for {room} ({counted(len(pool.nodes), 'node')} of {counted(shape.slots_per_node, 'slot')})."
+                f"for {room} ({counted(len(view.nodes), 'node')} of {counted(shape.slots_per_node, 'slot')})."
                 " It can form only if the pool grows.",
             )
     if state.now < gang.resting_until:
@@ -145,8 +135,8 @@ def explain(state: State) -> Iterator[Explanation]:
             f"A gang of {size} got only part of {shape.name}, which others are using. It has given that "
             "back, so that another gang can form, and will ask again.",
         )
-    if len(state.gangs) > 1:
+    if len(pool.gangs) > 1:
         yield Explanation(
             WaitReason.GANG_QUEUED,
-            f"Gangs form one at a time, oldest first: a gang of {size}, then {len(state.gangs) - 1} more.",
+            f"Gangs form one at a time, oldest first: a gang of {size}, then {len(pool.gangs) - 1} more.",
         )

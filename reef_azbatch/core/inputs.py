@@ -1,19 +1,11 @@
 """Everything that can happen to the state machine. Any of it may come late, or twice."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from reef_azbatch.core.events import Exited, LaunchFailed, Node, Started, WaitReason
+from reef_azbatch.core.notices import Exit, Node, WaitReason
 from reef_azbatch.core.sizes import Share
-from reef_azbatch.core.state import GangTerms
-from reef_azbatch.core.views import Evidence, JobView, PoolView, TaskView
+from reef_azbatch.core.views import Evidence, JobView, NodeView, PoolView, TaskView
 from reef_azbatch.errors import LaunchError, ReefError
-
-if TYPE_CHECKING:
-    from reef_azbatch.driver.container import Container
-    from reef_azbatch.driver.process import Process
 
 
 class Input:
@@ -22,21 +14,33 @@ class Input:
 
 @dataclass(frozen=True)
 class ContainerInput(Input):
-    """Ignored once the container has had its last event."""
+    """Ignored once the container has ended."""
 
     container_id: str
+
+
+@dataclass(frozen=True)
+class TaskInput(Input):
+    """Ignored once the task no longer holds a container."""
+
+    task_id: str
+
+
+@dataclass(frozen=True)
+class PoolInput(Input):
+    pool: str
 
 
 # From the user.
 
 
 @dataclass(frozen=True)
-class Requested(Input):
-    containers: tuple[Container, ...]
+class Requested(PoolInput):
+    container_ids: tuple[str, ...]
     share: Share
     timeout: float
     idle_timeout: float
-    gang: GangTerms | None = None
+    gang_seed: int | None = None  # Any random number, if the containers are a gang.
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class ReleaseAsked(ContainerInput):
 
 @dataclass(frozen=True)
 class LaunchAsked(ContainerInput):
-    process: Process
+    process_id: str
 
 
 @dataclass(frozen=True)
@@ -83,33 +87,47 @@ class Aborted(Input):
 
 @dataclass(frozen=True)
 class ShimOnline(Input):
-    container_id: str
+    task_id: str
     incarnation: str
     node_id: str
 
 
 @dataclass(frozen=True)
-class ShimHeard(ContainerInput):
+class ShimHeard(TaskInput):
     pass
 
 
 @dataclass(frozen=True)
-class StreamDropped(ContainerInput):
+class StreamDropped(TaskInput):
     pass
 
 
 @dataclass(frozen=True)
-class ProcessReported(ContainerInput):
-    event: Started | Exited | LaunchFailed
+class ProcessStarted(TaskInput):
+    process_id: str
+    pid: int
 
 
 @dataclass(frozen=True)
-class EvictionAnnounced(ContainerInput):
+class ProcessRefused(TaskInput):
+    process_id: str
+    error: LaunchError
+
+
+@dataclass(frozen=True)
+class ProcessExited(TaskInput):
+    process_id: str
+    exit: Exit
+    stored: tuple[int, str] | None = None  # The size and checksum of the outputs that it left in storage.
+
+
+@dataclass(frozen=True)
+class EvictionAnnounced(TaskInput):
     seconds_left: float
 
 
 @dataclass(frozen=True)
-class ShimSaidGoodbye(ContainerInput):
+class ShimSaidGoodbye(TaskInput):
     pass
 
 
@@ -119,7 +137,28 @@ class RouteChanged(Input):
     head_node: str | None = None  # The node of the gateway, or of a driver in the pool.
 
 
-# From Batch and storage.
+# From storage.
+
+
+@dataclass(frozen=True)
+class Staged(ContainerInput):
+    process_id: str
+    launch: object  # What is to be sent, or a LaunchError. The machine only passes it on.
+
+
+@dataclass(frozen=True)
+class Collected(Input):
+    container_id: str
+    process_id: str
+    exit: Exit | None
+
+
+@dataclass(frozen=True)
+class FarewellRead(TaskInput):
+    pass
+
+
+# From Batch.
 
 
 @dataclass(frozen=True)
@@ -136,40 +175,46 @@ class TaskRejected(Input):
 
 
 @dataclass(frozen=True)
-class NodeFound(ContainerInput):
-    node: Node
+class NodeFound(TaskInput):
+    node: Node | None  # None if Batch has no address for it yet.
 
 
 @dataclass(frozen=True)
-class Staged(ContainerInput):
-    process_id: str
-    error: LaunchError | None = None
+class Examined(TaskInput):
+    evidence: Evidence
 
 
 @dataclass(frozen=True)
-class Polled(Input):
+class Polled(PoolInput):
     began_at: float  # What it says may predate anything that happened since.
     job: JobView
     tasks: tuple[TaskView, ...]
 
 
 @dataclass(frozen=True)
-class PoolPolled(Input):
-    pool: PoolView
+class PoolRead(PoolInput):
+    view: PoolView | None  # None if there is no such pool.
 
 
 @dataclass(frozen=True)
-class PoolGone(Input):
+class PoolErrorsRead(PoolInput):
+    view: PoolView
+
+
+@dataclass(frozen=True)
+class NodesClosed(PoolInput):
+    nodes: tuple[NodeView, ...]  # As they were once they took no more tasks.
+
+
+@dataclass(frozen=True)
+class PoolRefused(PoolInput):
+    """Batch will not change the pool as it was asked to."""
+
     error: ReefError
 
 
 @dataclass(frozen=True)
-class Examined(ContainerInput):
-    evidence: Evidence
-
-
-@dataclass(frozen=True)
-class ObstacleMet(Input):
+class CallFailing(Input):
     """A call that placing containers depends on keeps failing."""
 
     activity: str
@@ -178,7 +223,7 @@ class ObstacleMet(Input):
 
 
 @dataclass(frozen=True)
-class ObstacleCleared(Input):
+class CallRecovered(Input):
     activity: str
 
 
@@ -187,6 +232,16 @@ class ObstacleCleared(Input):
 
 @dataclass(frozen=True)
 class Ticked(Input):
+    pass
+
+
+@dataclass(frozen=True)
+class PollDue(PoolInput):
+    pass
+
+
+@dataclass(frozen=True)
+class PoolReadDue(PoolInput):
     pass
 
 

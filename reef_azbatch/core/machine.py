@@ -1,72 +1,76 @@
-"""The state machine: inputs go in with the time, effects come out.
+"""The state machine: inputs go in with the time, and effects come out. Nothing else reads its state.
 
 A container is REQUESTED until its shim has said ONLINE and its node is known, then ALLOCATED, then
 RELEASING until the shim's goodbye. In any phase a symptom (a silent shim, a second shim, a task that
-ended or was queued again) starts an examination, whose evidence decides the last event. A container
-is forgotten with that event, which is why nothing can follow it. The members of a gang leave REQUESTED
+ended or was queued again) starts an examination, whose evidence decides the last notice. A container
+is forgotten with that notice, which is why nothing can follow it. The members of a gang leave REQUESTED
 together; see `gangs`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from reef_azbatch.core import containers, gangs, inputs, processes, reconcile, timers, waiting
-from reef_azbatch.core.effects import Effect
-from reef_azbatch.core.endings import Effects, end_job_if_done
-from reef_azbatch.core.state import ContainerRecord, Rules, State
+from reef_azbatch.core import containers, gangs, inputs, lifecycle, polls, processes, scaling, timers, waiting
+from reef_azbatch.core.effects import Effect, Effects
+from reef_azbatch.core.state import PoolRecord, PoolTerms, Rules, State
 
-_JOB_TRANSITIONS: dict[type[inputs.Input], Callable[[State, Any], Effects]] = {
+# Each takes the state, then the record that the input names if it names one, and then the input.
+_TRANSITIONS: dict[type[inputs.Input], Callable[..., Effects]] = {
     inputs.Requested: containers.on_requested,
     inputs.TaskAdded: containers.on_task_added,
     inputs.TaskRejected: containers.on_task_rejected,
     inputs.ShimOnline: containers.on_shim_online,
-    inputs.RouteChanged: containers.on_route_changed,
-    inputs.CloseAsked: containers.on_close_asked,
-    inputs.Aborted: containers.on_aborted,
-    inputs.Polled: reconcile.on_polled,
-    inputs.PoolPolled: reconcile.on_pool_polled,
-    inputs.PoolGone: reconcile.on_pool_gone,
-    inputs.DriverPaused: reconcile.on_driver_paused,
-    inputs.ObstacleMet: waiting.on_obstacle_met,
-    inputs.ObstacleCleared: waiting.on_obstacle_cleared,
-    inputs.Ticked: timers.on_ticked,
-}
-_CONTAINER_TRANSITIONS: dict[type[inputs.Input], Callable[[State, ContainerRecord, Any], Effects]] = {
     inputs.NodeFound: containers.on_node_found,
     inputs.ShimHeard: containers.on_shim_heard,
     inputs.StreamDropped: containers.on_stream_dropped,
+    inputs.RouteChanged: containers.on_route_changed,
     inputs.EvictionAnnounced: containers.on_eviction_announced,
     inputs.CancelAsked: containers.on_cancel_asked,
     inputs.ReleaseAsked: containers.on_release_asked,
     inputs.ShimSaidGoodbye: containers.on_shim_said_goodbye,
+    inputs.CloseAsked: containers.on_close_asked,
+    inputs.Aborted: containers.on_aborted,
     inputs.LaunchAsked: processes.on_launch_asked,
     inputs.Staged: processes.on_staged,
     inputs.StopAsked: processes.on_stop_asked,
     inputs.SignalAsked: processes.on_signal_asked,
-    inputs.ProcessReported: processes.on_process_reported,
-    inputs.Examined: reconcile.on_examined,
+    inputs.ProcessStarted: processes.on_started,
+    inputs.ProcessRefused: processes.on_refused,
+    inputs.ProcessExited: processes.on_exited,
+    inputs.Collected: lifecycle.on_collected,
+    inputs.PollDue: polls.on_poll_due,
+    inputs.Polled: polls.on_polled,
+    inputs.Examined: polls.on_examined,
+    inputs.FarewellRead: polls.on_farewell_read,
+    inputs.PoolReadDue: scaling.on_pool_read_due,
+    inputs.PoolRead: scaling.on_pool_read,
+    inputs.NodesClosed: scaling.on_nodes_closed,
+    inputs.PoolRefused: scaling.on_pool_refused,
+    inputs.PoolErrorsRead: waiting.on_pool_errors_read,
+    inputs.CallFailing: waiting.on_call_failing,
+    inputs.CallRecovered: waiting.on_call_recovered,
+    inputs.Ticked: timers.on_ticked,
+    inputs.DriverPaused: timers.on_driver_paused,
 }
 
 
 class Machine:
-    def __init__(self, rules: Rules) -> None:
-        self.state = State(rules)
+    def __init__(self, rules: Rules, pools: Mapping[str, PoolTerms]) -> None:
+        self._state = State(rules, {name: PoolRecord(name, terms) for name, terms in pools.items()})
 
     def handle(self, happened: inputs.Input, now: float) -> list[Effect]:
-        state = self.state
+        state = self._state
         state.now = now
-        effects: list[Effect] = []
-        if not isinstance(happened, inputs.ContainerInput):
-            effects += _JOB_TRANSITIONS[type(happened)](state, happened)
-        elif record := self._addressee(happened):
-            effects += _CONTAINER_TRANSITIONS[type(happened)](state, record, happened)
-        effects += gangs.advance(state)
-        effects += end_job_if_done(state)
+        records = self._named_by(happened)
+        effects = list(_TRANSITIONS[type(happened)](state, *records, happened)) if all(records) else []
+        for pool in state.pools.values():
+            effects += gangs.advance(state, pool)
+        effects += lifecycle.end_job_if_done(state)
         return effects
 
-    def _addressee(self, happened: inputs.ContainerInput) -> ContainerRecord | None:
-        state, known_as = self.state, happened.container_id
-        if isinstance(happened, inputs.CancelAsked | inputs.ReleaseAsked):
-            # These name a handle, as it was called when the user sent them. All else names a task.
-            return state.containers.get(state.renamed.get(known_as, known_as)) or state.member(known_as)
-        return state.containers.get(known_as)
+    def _named_by(self, happened: inputs.Input) -> tuple[Any, ...]:
+        if isinstance(happened, inputs.TaskInput):
+            return (self._state.tasks.get(happened.task_id),)
+        if isinstance(happened, inputs.ContainerInput):
+            return (self._state.containers.get(happened.container_id),)
+        return (self._state.pools[happened.pool],) if isinstance(happened, inputs.PoolInput) else ()

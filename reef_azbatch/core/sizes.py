@@ -9,7 +9,6 @@ from reef_azbatch.errors import RequestTooLarge, SettingsError
 from reef_azbatch.units import GIB, counted, format_size
 
 MAX_SLOTS_PER_NODE = 256
-MAX_NODES_WITH_INTER_NODE = 100
 
 # Families whose name gives the cores, with the GiB that each core brings.
 _GIB_PER_CORE = (

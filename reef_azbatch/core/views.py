@@ -82,6 +82,7 @@ class PoolView:
     resize_errors: tuple[str, ...] = ()  # Each starts with Batch's code.
     nodes: tuple[NodeView, ...] = ()
     preparation_failures: tuple[tuple[str, str], ...] = ()  # Node id, and what happened there.
+    slots_per_node: int = 1
 
 
 @dataclass(frozen=True)

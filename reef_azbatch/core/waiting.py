@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from reef_azbatch.core import gangs, inputs
-from reef_azbatch.core.effects import Emit
-from reef_azbatch.core.endings import Effects
-from reef_azbatch.core.events import Waiting, WaitReason
-from reef_azbatch.core.state import ContainerRecord, Explanation, State
+from reef_azbatch.core.effects import Effects
+from reef_azbatch.core.lifecycle import tell
+from reef_azbatch.core.notices import Waiting, WaitReason
+from reef_azbatch.core.state import Explanation, PoolRecord, State
 from reef_azbatch.core.views import JobState, NodeState, NodeView, PoolView
 from reef_azbatch.units import counted
 
@@ -15,63 +15,68 @@ QUIET_SECONDS = 3.0
 NODES_NAMED = 5
 
 
-def on_obstacle_met(state: State, obstacle: inputs.ObstacleMet) -> Effects:
-    state.obstacles[obstacle.activity] = Explanation(obstacle.reason, obstacle.message)
-    yield from tell_why(state)
+def on_call_failing(state: State, failing: inputs.CallFailing) -> Effects:
+    state.failing_calls[failing.activity] = Explanation(failing.reason, failing.message)
+    for pool in state.pools.values():
+        yield from tell_why(state, pool)
 
 
-def on_obstacle_cleared(state: State, cleared: inputs.ObstacleCleared) -> Effects:
-    state.obstacles.pop(cleared.activity, None)
+def on_call_recovered(state: State, recovered: inputs.CallRecovered) -> Effects:
+    state.failing_calls.pop(recovered.activity, None)
     yield from ()
 
 
-def tell_why(state: State) -> Effects:
-    if not state.pending:
+def on_pool_errors_read(state: State, pool: PoolRecord, read: inputs.PoolErrorsRead) -> Effects:
+    if pool.pending:
+        pool.view = read.view
+        yield from tell_why(state, pool)
+
+
+def tell_why(state: State, pool: PoolRecord) -> Effects:
+    if not pool.pending:
         return
-    explanations = explain(state)
+    explanations = explain(state, pool)
     current = {explanation.reason for explanation in explanations}
     # Ordinary reasons come and go as containers turn over, so those are told once in each wait.
-    state.told = {reason for reason in state.told if reason in current or not reason.is_trouble}
-    waited = state.now - next(iter(state.pending.values())).requested_at
+    pool.told = {reason for reason in pool.told if reason in current or not reason.is_trouble}
+    waited = state.now - next(iter(pool.pending.values())).requested_at
     for explanation in explanations:
-        if explanation.reason not in state.told and (
-            explanation.reason.is_trouble or waited >= QUIET_SECONDS
-        ):
-            state.told.add(explanation.reason)
-            yield Emit(Waiting(len(state.pending), explanation.reason, explanation.message))
+        if explanation.reason not in pool.told and (explanation.reason.is_trouble or waited >= QUIET_SECONDS):
+            pool.told.add(explanation.reason)
+            yield from tell(Waiting(pool.name, len(pool.pending), explanation.reason, explanation.message))
 
 
-def explain(state: State) -> list[Explanation]:
+def explain(state: State, pool: PoolRecord) -> list[Explanation]:
     """Everything that is wrong or, if nothing is, the one ordinary reason for the wait."""
-    troubles = list(state.obstacles.values())
-    if state.job.state is JobState.DISABLED:
+    troubles = list(state.failing_calls.values())
+    if pool.job.state is JobState.DISABLED:
         troubles.append(Explanation(WaitReason.JOB_DISABLED, "Someone disabled the job; enable it to go on."))
-    troubles.extend(_silent_shims(state))
-    troubles.extend(gangs.explain(state))
+    troubles.extend(_silent_shims(state, pool))
+    troubles.extend(gangs.explain(state, pool))
     queued = [
-        record
-        for record in state.pending.values()
-        if record.node_id is None and record.id in state.containers
+        record for record in pool.pending.values() if record.node_id is None and record.task_id in state.tasks
     ]
-    if state.pool and not state.driver_address:
+    shape = pool.terms.shape
+    if pool.view and not state.driver_address:
         gateway = Explanation(
             WaitReason.NODES_STARTING, "The job's gateway is waiting for a dedicated node, or starting."
         )
-        return [*troubles, *_pool_troubles(state, state.pool)] or [gateway]
-    if state.pool is None or not queued:
+        return [*troubles, *pool_troubles(shape.name, pool.view)] or [gateway]
+    if pool.view is None or not queued:
         return troubles or [Explanation(WaitReason.SCHEDULING, "Batch is starting the containers.")]
-    troubles.extend(_pool_troubles(state, state.pool))
+    troubles.extend(pool_troubles(shape.name, pool.view))
     if any(explanation.reason is not WaitReason.GANG_QUEUED for explanation in troubles):
         return troubles
-    return [_ordinary_reason(state, state.pool, queued), *troubles]
+    smallest = min(record.share.slots for record in queued)
+    return [ordinary_reason(shape.name, pool.view, smallest), *troubles]
 
 
-def _silent_shims(state: State) -> Iterator[Explanation]:
-    patience = min(20.0, state.rules.connect_timeout / 3, state.rules.startup_timeout / 3)
+def _silent_shims(state: State, pool: PoolRecord) -> Iterator[Explanation]:
+    usual = min(20.0, state.rules.connect_timeout / 3, state.rules.startup_timeout / 3)
     silent = [
         record
-        for record in state.pending.values()
-        if record.shim is None and state.now - record.task_running_since >= patience
+        for record in pool.pending.values()
+        if record.shim is None and state.now - record.task_running_since >= usual
     ]
     if silent:
         yield Explanation(
@@ -82,8 +87,7 @@ def _silent_shims(state: State) -> Iterator[Explanation]:
         )
 
 
-def _pool_troubles(state: State, pool: PoolView) -> Iterator[Explanation]:
-    name = state.rules.pool.name
+def pool_troubles(name: str, pool: PoolView) -> Iterator[Explanation]:
     if pool.resize_errors:
         message = f"Batch could not grow {name} to {counted(pool.target_nodes, 'node')}: "
         message += " ".join(pool.resize_errors)
@@ -114,32 +118,29 @@ def _name_nodes(nodes: Sequence[NodeView]) -> str:
     return "\n".join([f"{counted(len(nodes), 'node')} ({names}).", *errors[:2]])
 
 
-def _ordinary_reason(state: State, pool: PoolView, queued: Sequence[ContainerRecord]) -> Explanation:
-    shape = state.rules.pool
+def ordinary_reason(name: str, pool: PoolView, smallest: int) -> Explanation:
+    """Why a task of `smallest` slots is still queued, if nothing is wrong."""
     ready = [node for node in pool.nodes if node.state is NodeState.READY]
-    smallest = min(record.share.slots for record in queued)
-    if any(shape.slots_per_node - node.busy_slots >= smallest for node in ready):
-        return Explanation(
-            WaitReason.SCHEDULING, f"There is room in {shape.name}; Batch is placing the tasks."
-        )
+    if any(pool.slots_per_node - node.busy_slots >= smallest for node in ready):
+        return Explanation(WaitReason.SCHEDULING, f"There is room in {name}; Batch is placing the tasks.")
     if pool.resizing or any(node.state in (NodeState.STARTING, NodeState.REBOOTING) for node in pool.nodes):
         return Explanation(
             WaitReason.NODES_STARTING,
-            f"Nodes are starting in {shape.name}: {len(ready)} of {pool.target_nodes} ready.",
+            f"Nodes are starting in {name}: {len(ready)} of {pool.target_nodes} ready.",
         )
     if preempted := [node for node in pool.nodes if node.state is NodeState.PREEMPTED]:
         return Explanation(
             WaitReason.NODES_PREEMPTED,
-            f"Azure has taken back spot capacity of {shape.name}: {_name_nodes(preempted)}",
+            f"Azure has taken back spot capacity of {name}: {_name_nodes(preempted)}",
         )
     if ready:
         return Explanation(
             WaitReason.POOL_FULL,
-            f"No node of {shape.name} has {counted(smallest, 'slot')} free ({counted(len(ready), 'node')} of "
-            f"{counted(shape.slots_per_node, 'slot')}). Containers will come as others end.",
+            f"No node of {name} has {counted(smallest, 'slot')} free ({counted(len(ready), 'node')} of "
+            f"{counted(pool.slots_per_node, 'slot')}). Containers will come as others end.",
         )
     return Explanation(
         WaitReason.POOL_EMPTY,
-        f"No node of {shape.name} takes tasks, and none is starting. Resize the pool, or check its "
+        f"No node of {name} takes tasks, and none is starting. Resize the pool, or check its "
         "autoscale formula.",
     )

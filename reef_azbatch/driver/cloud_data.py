@@ -7,10 +7,9 @@ from pathlib import PurePosixPath
 
 from reef_azbatch.cloud.blob_urls import BlobUrl, is_plain_path
 from reef_azbatch.cloud.blobs import Blobs
-from reef_azbatch.cloud.jobs import JobIdentity
 from reef_azbatch.cloud.user_blobs import Found, UserBlobs
 from reef_azbatch.driver.file_scan import COPY_BYTES, MAX_CLOUD_BLOBS, Remote
-from reef_azbatch.driver.process import Process
+from reef_azbatch.driver.launch_spec import LaunchSpec
 from reef_azbatch.errors import LaunchError, ServiceError
 from reef_azbatch.protocol import shim_pb2 as wire
 from reef_azbatch.settings import Settings
@@ -20,10 +19,10 @@ FILE_MODE = 0o644
 
 
 class CloudData:
-    def __init__(self, blobs: Blobs, identity: JobIdentity, settings: Settings) -> None:
+    def __init__(self, blobs: Blobs, job_id: str, settings: Settings) -> None:
         self._blobs = blobs
         self._user_blobs = UserBlobs(blobs, settings)
-        self._job_id = identity.id
+        self._job_id = job_id
         self._turns = asyncio.Semaphore(PARALLEL_LOOKS)
         self._containers_seen: set[str] = set()
         self._named_folders: set[str] = set()
@@ -53,9 +52,9 @@ class CloudData:
             await asyncio.gather(*looks, return_exceptions=True)
         return list(placed.values())
 
-    async def output_prefix(self, process: Process) -> BlobUrl | None:
+    async def output_prefix(self, process_id: str, spec: LaunchSpec) -> BlobUrl | None:
         """The process's own place below `outputs_to`. What is bound to fail does so now, before the work."""
-        if (base := process._spec.outputs_to) is None:
+        if (base := spec.outputs_to) is None:
             return None
         if not base.sas and not self._blobs.signs_for(base):
             raise LaunchError(
@@ -68,11 +67,11 @@ class CloudData:
             except ServiceError as error:
                 raise LaunchError(str(error)) from error
             self._containers_seen.add(base.container)
-        folder = process._spec.output_folder
-        prefix = base.below(f"{self._job_id}/{folder or process.id}/")
+        folder = spec.output_folder
+        prefix = base.below(f"{self._job_id}/{folder or process_id}/")
         if str(prefix) in self._named_folders:
             # Most likely a second try, whose files must neither mix with the first's nor be refused.
-            prefix = base.below(f"{self._job_id}/{folder}.{process.id}/")
+            prefix = base.below(f"{self._job_id}/{folder}.{process_id}/")
         if folder:
             self._named_folders.add(str(prefix))
         return prefix

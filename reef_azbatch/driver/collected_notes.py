@@ -13,11 +13,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from reef_azbatch.cloud.jobs import JobIdentity
-from reef_azbatch.core.events import Exited
-from reef_azbatch.driver import joined_job
-from reef_azbatch.driver.collector import outputs_of
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import submitted
 
 log = logging.getLogger(__name__)
 
@@ -54,25 +50,17 @@ def stamp_folder(folder: Path) -> Stamps:
 
 def read_notes(runner_folder: Path) -> Iterator[Note]:
     """The oldest first."""
-    paths = (runner_folder / joined_job.NOTES_FOLDER).glob("*.json")
+    paths = (runner_folder / submitted.NOTES_FOLDER).glob("*.json")
     return (Note(**json.loads(path.read_bytes())) for path in sorted(paths))
 
 
-class CollectedNotes:
-    def __init__(self, settings: Settings, identity: JobIdentity) -> None:
-        self._job_id = identity.id
-        self._runner_folder = joined_job.runner_folder() if settings.in_job else None
-
-    async def add(self, exited: Exited) -> None:
-        """Call before the driver sees the event."""
-        if self._runner_folder and exited.outputs:
-            name = f"{time.monotonic_ns():020}-{exited.process.id}.json"
-            path = self._runner_folder / joined_job.NOTES_FOLDER / name
-            blob = outputs_of(exited.process, self._job_id).name
-            try:
-                await asyncio.to_thread(_write, path, blob, exited.outputs)
-            except OSError as error:
-                log.warning("%s will be stored among the driver's own files too: %s", exited.outputs, error)
+async def add_note(runner_folder: Path, process_id: str, blob: str, folder: Path) -> None:
+    """Call before the driver hears of the exit."""
+    path = runner_folder / submitted.NOTES_FOLDER / f"{time.monotonic_ns():020}-{process_id}.json"
+    try:
+        await asyncio.to_thread(_write, path, blob, folder)
+    except OSError as error:
+        log.warning("%s will be stored among the driver's own files too: %s", folder, error)
 
 
 def _write(path: Path, blob: str, folder: Path) -> None:

@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import IO
 
 from reef_azbatch.cloud.blobs import Blob, Blobs, output_blob
-from reef_azbatch.cloud.jobs import JobIdentity
-from reef_azbatch.core.events import Exited
-from reef_azbatch.driver.background import first_of
+from reef_azbatch.core.notices import Exit
+from reef_azbatch.driver.collected_notes import add_note
 from reef_azbatch.driver.folder_contents import FORMAT_FILE as FORMAT_FILE
-from reef_azbatch.driver.process import Process
+from reef_azbatch.driver.launch_spec import LaunchSpec
+from reef_azbatch.driver.loop.job_loop import first_of
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol import archive
-from reef_azbatch.protocol import shim_pb2 as wire
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import DriverSpec, submitted
 
 log = logging.getLogger(__name__)
 
@@ -28,33 +27,22 @@ PARALLEL_DOWNLOADS = 8
 FORMAT_VERSION = "1"
 
 
-def outputs_of(process: Process, job_id: str) -> Blob:
-    return output_blob(job_id, process.id, process._spec.output_folder)
-
-
 class Collector:
-    def __init__(self, blobs: Blobs, identity: JobIdentity, settings: Settings) -> None:
+    def __init__(self, blobs: Blobs, job_id: str, driver: DriverSpec) -> None:
         self._blobs = blobs
-        self._job_id = identity.id
-        self._folder = settings.results_dir / identity.id
-        self._patience = settings.service_timeout
+        self._job_id = job_id
+        self._folder = driver.results_dir / job_id
         # A submitted driver's disk goes with its node, so its outputs stay in storage, to be fetched.
-        self._on_a_node = settings.in_job is not None
-        self._stored: dict[str, tuple[int, str]] = {}
+        self._runner_folder = submitted.runner_folder() if driver.in_job else None
         self._turns = asyncio.Semaphore(PARALLEL_DOWNLOADS)
         self._given_up = asyncio.get_running_loop().create_future()
 
-    def expect(self, process_id: str, stored: wire.StoredOutputs) -> None:
-        self._stored[process_id] = stored.size, stored.sha256
-
-    async def collect(self, exited: Exited) -> Exited:
-        """The same event, with the folder or with what went wrong. The blob goes only after success."""
-        if (stored := self._stored.pop(exited.process.id, None)) is None:
-            return exited
-        blob = outputs_of(exited.process, self._job_id)
-        folder = self._folder / (exited.process._spec.output_folder or exited.process.id)
-        spare = folder.with_name(f"{folder.name}.{exited.process.id}")
-        fetching = asyncio.create_task(self._fetch(blob, *stored, folder, spare))
+    async def collect(self, process_id: str, spec: LaunchSpec, exited: Exit, size: int, sha256: str) -> Exit:
+        """The same exit, with the folder or with what went wrong. The blob goes only after success."""
+        blob = output_blob(self._job_id, process_id, spec.output_folder)
+        folder = self._folder / (spec.output_folder or process_id)
+        spare = folder.with_name(f"{folder.name}.{process_id}")
+        fetching = asyncio.create_task(self._fetch(blob, size, sha256, folder, spare))
         await first_of(fetching, self._given_up)
         try:
             if fetching.cancel():
@@ -65,10 +53,12 @@ class Collector:
             message = (
                 f"The outputs were not collected ({why}). They remain in storage, as the tar file {blob}."
             )
-            log.warning("Process %s: %s", exited.process.id, message)
+            log.warning("Process %s: %s", process_id, message)
             return replace(exited, output_errors=(*exited.output_errors, message))
-        if not self._on_a_node:
-            await self._blobs.discard(blob, patience=self._patience)
+        if self._runner_folder:
+            await add_note(self._runner_folder, process_id, blob.name, folder)
+        else:
+            await self._blobs.discard(blob, patience=self._blobs.account.service_timeout)
         return replace(exited, outputs=folder)
 
     def give_up(self) -> None:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from reef_azbatch.core.events import Node
+from reef_azbatch.core import notices
 from reef_azbatch.core.inputs import CancelAsked, LaunchAsked, ReleaseAsked
+from reef_azbatch.core.notices import Node
+from reef_azbatch.core.processes import with_late_launches
 from reef_azbatch.core.sizes import Size
-from reef_azbatch.driver import forks
-from reef_azbatch.driver.event_stream import EventStream
-from reef_azbatch.driver.inbox import Inbox
+from reef_azbatch.driver import events
+from reef_azbatch.driver.event_queue import EventQueue
 from reef_azbatch.driver.launch_spec import Command, LaunchOptions, check_environment, check_launch
+from reef_azbatch.driver.loop import forks
 from reef_azbatch.driver.process import Process
-from reef_azbatch.errors import ContainerUnavailable
-from reef_azbatch.settings import Settings
+from reef_azbatch.errors import ContainerLost, ContainerUnavailable
 from reef_azbatch.units import parse_seconds
 
 if TYPE_CHECKING:
@@ -25,24 +26,18 @@ if TYPE_CHECKING:
     from reef_azbatch.driver.manager import ResourceManager
 
 
-@dataclass(frozen=True)
-class Desk:
-    """Where handles hand in their commands."""
-
-    manager: ResourceManager
-    settings: Settings
-    inbox: Inbox
-    stream: EventStream
-
-
 class Request:
     """One call of `ResourceManager.request`."""
 
-    def __init__(self, ids: Iterable[str], size: Size, tag: Any, desk: Desk) -> None:
+    def __init__(
+        self, manager: ResourceManager, queue: EventQueue, ids: Iterable[str], size: Size, tag: Any
+    ) -> None:
+        self._manager = manager
+        self._queue = queue
+        self._post = manager._open().loop.post
         self.tag = tag
-        self.containers = tuple(Container(id, self, size, desk) for id in ids)
+        self.containers = tuple(Container(id, self, size) for id in ids)
         self.count = len(self.containers)
-        self._inbox = desk.inbox
 
     def __repr__(self) -> str:
         return f"<Request for {self.count}, tag={self.tag!r}>"
@@ -54,32 +49,35 @@ class Request:
         is withdrawn whole, or not at all.
         """
         for container in self.containers:
-            self._inbox.post(CancelAsked(container.id))
+            self._post(CancelAsked(container.id))
 
 
 class Container:
-    """A share of a node, held by the Batch task with the same id. Usable from any thread.
+    """A share of a node, held by one Batch task. Usable from any thread.
 
     Attributes:
-        id: Final once it is allocated. A gang may go through several tasks for a member before that.
+        id: It never changes. Its task has the same id, unless a forming gang had to replace the task.
         rank: Its place in its gang, from 0, once it is allocated. Ranks on one node are adjacent.
         peers: The node of each member of its gang, by rank and with its own. Otherwise empty.
     """
 
-    def __init__(self, id: str, request: Request, size: Size, desk: Desk) -> None:
+    def __init__(self, id: str, request: Request, size: Size) -> None:
         self.id = id
         self.request = request
         self.cores, self.memory, self.gpus = size.cores, size.memory, size.gpus
         self.rank: int | None = None
         self.peers: tuple[Node, ...] = ()
-        self._desk = desk
         self._node: Node | None = None
         self._released = False
         self._launch_numbers = itertools.count(1)
+        # These are guarded by the dispatcher's lock.
+        self._processes: dict[str, Process] = {}  # Those that have had no last event.
+        self._last: notices.LastNotice | None = None
+        self._last_was_read = False
 
     @property
     def manager(self) -> ResourceManager:
-        return self._desk.manager
+        return self.request._manager
 
     def __repr__(self) -> str:
         return f"<Container {self.id}>"
@@ -129,15 +127,18 @@ class Container:
                 else "is not allocated yet. Wait for its Allocated event"
             )
             raise ContainerUnavailable(f"Container {self.id} {why}.")
-        desk = self._desk
-        spec = check_launch(command, options, desk.settings)
+        settings, dispatcher = self.manager.settings, self.manager._dispatcher
+        spec = check_launch(command, options, settings)
         if self.peers:
             spec = replace(spec, env=check_environment(self._gang_variables()) | spec.env)
-        process = Process(
-            f"{self.id}-p{next(self._launch_numbers)}", self, spec, desk.inbox, desk.settings.max_output
-        )
-        desk.stream.admit(process)
-        desk.inbox.post(LaunchAsked(self.id, process))
+        process = Process(f"{self.id}-p{next(self._launch_numbers)}", self, spec, settings.max_output)
+        with dispatcher.lock:
+            if self._last_was_read or dispatcher.closed or (dispatcher.ended and not self._last):
+                raise ContainerUnavailable(f"Container {self.id} has ended. Request another.")
+            self._processes[process.id] = process
+            if self._last:
+                self._end(self._last)
+        self.request._post(LaunchAsked(self.id, process.id))
         return process
 
     def release(self, grace: float | str | None = None) -> None:
@@ -147,13 +148,52 @@ class Container:
         and with it the rest of its gang.
         """
         seconds = (
-            self._desk.settings.stop_grace if grace is None else parse_seconds(grace, "grace", zero=True)
+            self.manager.settings.stop_grace if grace is None else parse_seconds(grace, "grace", zero=True)
         )
         self._released = True
-        self._desk.inbox.post(ReleaseAsked(self.id, seconds))
+        self.request._post(ReleaseAsked(self.id, seconds))
 
-    def _enrol(self, task_id: str, rank: int, peers: tuple[Node, ...]) -> None:
-        self.id, self.rank, self.peers = task_id, rank, peers
+    def _event(self, notice: notices.ContainerNotice) -> events.Event:
+        """The event for one of this container's notices, with its handles brought up to date."""
+        match notice:
+            case notices.Allocated(_, node, rank, peers):
+                self._node, self.rank, self.peers = node, rank, peers
+                return events.Allocated(self, node)
+            case notices.Started(_, process_id, pid):
+                return events.Started(self, self._processes[process_id], pid)
+            case notices.Exited(_, process_id, exit):
+                exited = events.Exited(self, self._processes.pop(process_id), **vars(exit))
+                exited.process._end(exited)
+                return exited
+            case notices.LaunchFailed(_, process_id, error):
+                (process := self._processes.pop(process_id))._end(error)
+                return events.LaunchFailed(self, process, error)
+            case notices.EvictionNotice(_, seconds_left):
+                return events.EvictionNotice(self, seconds_left)
+            case notices.Released(_, idle):
+                return events.Released(self, idle)
+            case notices.Lost(_, cause, message, process_ids):
+                return events.Lost(self, cause, message, tuple(map(self._processes.pop, process_ids)))
+            case notices.AllocationFailed(_, error):
+                return events.AllocationFailed(self, error)
+
+    def _end(self, last: notices.LastNotice) -> None:
+        """Those who wait for a process learn of its end now, whether or not the events are being read."""
+        self._last = last
+        for notice in with_late_launches(last, list(self._processes)):
+            if isinstance(notice, notices.LaunchFailed):
+                self._processes[notice.process_id]._end(notice.error)
+            elif isinstance(notice, notices.Lost):
+                for process in self._processes.values():
+                    message = f"Process {process.id} was lost ({notice.cause.value}). {notice.message}"
+                    process._end(ContainerLost(message, notice.cause))
+
+    def _next_closing_event(self) -> tuple[events.Event, bool]:
+        """One of the events that its last notice stands for, and whether that is the last."""
+        assert self._last
+        notice, *rest = with_late_launches(self._last, list(self._processes))
+        self._last_was_read = not rest
+        return self._event(notice), not rest
 
     def _gang_variables(self) -> dict[str, str]:
         neighbours = [rank for rank, node in enumerate(self.peers) if node.id == self.node.id]

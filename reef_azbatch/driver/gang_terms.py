@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import secrets
 from typing import TYPE_CHECKING
 
-from reef_azbatch.core.sizes import MAX_NODES_WITH_INTER_NODE, Share
-from reef_azbatch.core.state import GangTerms
+from reef_azbatch.core.sizes import Share
 from reef_azbatch.errors import RequestTooLarge, SettingsError
+from reef_azbatch.protocol.contract import MAX_NODES_WITH_INTER_NODE
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import counted
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 MAX_GANG_SIZE = 8000
 
 
-def check_gang(size: int, share: Share, placement: Placement, settings: Settings) -> GangTerms:
+def check_gang(size: int, share: Share, placement: Placement, settings: Settings) -> None:
     shape = placement.shape
     if size > 1 and not placement.inter_node:
         remedy = (
@@ -43,5 +42,3 @@ def check_gang(size: int, share: Share, placement: Placement, settings: Settings
             f"{room} at most: {counted(nodes, 'node')} ({limit}) of {counted(shape.slots_per_node, 'slot')}"
             f"{head}. {remedy}, or ask for fewer or smaller members."
         )
-    # A submitted job's pool is its own, but its driver may open several managers.
-    return GangTerms(shared_pool=not placement.owned or bool(settings.in_job), seed=secrets.randbits(64))

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from reef_azbatch.driver import fatal_signals
-from reef_azbatch.driver.event_stream import EventStream
+from reef_azbatch.driver.event_queue import Dispatcher
 from reef_azbatch.driver.file_scan import Piece
-from reef_azbatch.driver.monitor import Monitor, Nothing
+from reef_azbatch.driver.loop.monitor import Monitor, Nothing
 from reef_azbatch.emulator.launcher import EmulatorError, EmulatorProcess
 from reef_azbatch.errors import JobEnded, ReefError
 from reef_azbatch.settings import OUTPUTS_CONTAINER, Settings
@@ -29,13 +29,13 @@ class JobThread:
         settings: Settings,
         files: tuple[Piece, ...],
         env: dict[bytes, bytes],
-        stream: EventStream,
+        dispatcher: Dispatcher,
         modules: Sequence[Any],
     ) -> None:
         self._settings = settings
         self._files = files
         self._env = env
-        self._stream = stream
+        self._dispatcher = dispatcher
         self._modules = modules
         self._monitor = Monitor()
         self._job: OpenJob | None = None
@@ -92,7 +92,7 @@ class JobThread:
     def _take_orders(self) -> None:
         for order, given in self._orders.items():
             if given:
-                self._stream.close()
+                self._dispatcher.refuse_requests()
                 self._events[order].set()
 
     def _is_open(self) -> bool | Nothing:
@@ -120,7 +120,7 @@ class JobThread:
         finally:
             self.ended = True
             fatal_signals.unwatch(self)
-            self._stream.end()
+            self._dispatcher.end(self._error)
             with self._monitor.lock:
                 self._finished = True
                 self._monitor.notify()
@@ -153,6 +153,8 @@ class JobThread:
         self._take_orders()
         try:
             job_files = JobFiles(self._files, self._env)
-            await run_job(settings(), job_files, self._stream, self._modules, on_open, **self._events)
+            await run_job(
+                settings().with_preset(), job_files, self._dispatcher, self._modules, on_open, **self._events
+            )
         finally:
             self._loop = None

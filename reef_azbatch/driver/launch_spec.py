@@ -10,10 +10,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypedDict
 
 from reef_azbatch.cloud.blob_urls import BlobUrl, parse_blob_url
-from reef_azbatch.driver.channel import Channel
 from reef_azbatch.driver.file_scan import Files, Piece, Scanned, scan
+from reef_azbatch.driver.link.channel import Channel
 from reef_azbatch.driver.output import Output
 from reef_azbatch.errors import BadInput
+from reef_azbatch.journal.meter import Meter
 from reef_azbatch.settings import INPUTS_CONTAINER, OUTPUTS_CONTAINER, Settings
 from reef_azbatch.units import MIB, format_size, parse_limit, parse_seconds
 
@@ -64,6 +65,11 @@ class LaunchSpec:
     on_output: Callable[[Output], object] | None
     channel: Channel | None
     tag: Any
+
+    @property
+    def meter(self) -> Meter | None:
+        """An evaluator's, by which the journal tells when it is busy."""
+        return getattr(self.channel.listener, "meter", None) if self.channel else None
 
 
 def check_launch(command: Command, options: LaunchOptions, settings: Settings) -> LaunchSpec:

@@ -5,46 +5,51 @@ import contextlib
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
-from injector import Injector, Module
+from injector import Binder, Injector, inject, singleton
 
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.blobs import Blobs
 from reef_azbatch.cloud.credentials import Tokens
-from reef_azbatch.cloud.jobs import JobIdentity
-from reef_azbatch.cloud.placement import Head, Placement, choose_placement
+from reef_azbatch.cloud.jobs import JobIdentity, Jobs
+from reef_azbatch.cloud.placement import Head, Placement, choose_head, choose_placement
 from reef_azbatch.cloud.pools import Pools
+from reef_azbatch.cloud.tasks import Tasks
 from reef_azbatch.core.inputs import Aborted, CloseAsked
-from reef_azbatch.core.state import Rules
-from reef_azbatch.driver.background import Background, first_of, wait_until
+from reef_azbatch.core.machine import Machine
+from reef_azbatch.core.state import PoolTerms, Rules
+from reef_azbatch.driver.batch.job_keeper import JobKeeper
+from reef_azbatch.driver.batch.pool_driver import PoolDriver
 from reef_azbatch.driver.bootstrap import Bootstrap
 from reef_azbatch.driver.collector import Collector
-from reef_azbatch.driver.event_stream import EventStream
-from reef_azbatch.driver.inbox import Inbox
-from reef_azbatch.driver.job_keeper import JobKeeper
-from reef_azbatch.driver.journal import Journal
-from reef_azbatch.driver.network import Network
+from reef_azbatch.driver.event_queue import Dispatcher
+from reef_azbatch.driver.link.network import Network
+from reef_azbatch.driver.link.routes import Route
+from reef_azbatch.driver.link.server import ShimServer
+from reef_azbatch.driver.link.shim_task import ShimTask
+from reef_azbatch.driver.link.shims import Shims
+from reef_azbatch.driver.loop.clock import AwakeClock
+from reef_azbatch.driver.loop.job_loop import JobLoop, first_of, wait_until
 from reef_azbatch.driver.output_router import OutputRouter
-from reef_azbatch.driver.publisher import Publisher
-from reef_azbatch.driver.routes import Route, choose_head
 from reef_azbatch.driver.runtime import Runtime
-from reef_azbatch.driver.server import ShimServer
 from reef_azbatch.driver.stager import JobFiles, Stager
-from reef_azbatch.driver.task_keeper import TaskKeeper
-from reef_azbatch.driver.wiring import DriverModule
 from reef_azbatch.errors import SettingsError
-from reef_azbatch.settings import Settings
+from reef_azbatch.journal.writer import Journal
+from reef_azbatch.settings import Account, Environment, Settings, Timeouts
 
 # How long queued tasks may take to be terminated before the job is ended over their heads.
-SETTLE_SECONDS = 5.0
+FINISH_SECONDS = 5.0
+DEFAULT_POOL = "default"
 
 
 @dataclass(frozen=True)
 class OpenJob:
     id: str
+    pool: str
     placement: Placement
-    inbox: Inbox
+    loop: JobLoop
     network: Network
     blob_versions: Callable[[], Future[dict[str, str]]]  # For any thread.
 
@@ -52,109 +57,151 @@ class OpenJob:
 async def run_job(
     settings: Settings,
     job_files: JobFiles,
-    stream: EventStream,
-    modules: Sequence[Module | Callable[..., None]],
+    dispatcher: Dispatcher,
+    modules: Sequence[Any],
     on_open: Callable[[OpenJob], None],
     close: asyncio.Event,
     abort: asyncio.Event,
 ) -> None:
     """Run until the job ends: by itself, in good order after `close`, or at once after `abort`."""
-    parts = Injector([DriverModule(settings, job_files, stream), *modules], auto_bind=False)
+
+    def seams(binder: Binder) -> None:
+        """What a user's modules can replace: how the job is named, signs in, reaches Azure and tells time."""
+        for part in (Account, Environment, Timeouts):
+            binder.bind(part, to=settings)
+        binder.bind(JobIdentity, to=JobIdentity(settings.in_job) if settings.in_job else JobIdentity())
+        for seam in (Tokens, Batch, Blobs, AwakeClock):
+            binder.bind(seam, to=inject(seam), scope=singleton)
+
     async with contextlib.AsyncExitStack() as stack:
-        opening = asyncio.create_task(_open(parts, stack))
+        parts = Injector([seams, *modules], auto_bind=False)
+        opening = asyncio.create_task(_open(settings, job_files, dispatcher, parts, stack))
         closing = asyncio.create_task(close.wait())
         await first_of(opening, closing)
         closing.cancel()
         if opening.cancel():
             await asyncio.wait([opening])
             return
-        on_open(opening.result())
-        background = parts.get(Background)
-        background.spawn(_obey(parts, close, abort))
-        await parts.get(Runtime).run()
-        await parts.get(TaskKeeper).settle(0 if abort.is_set() else SETTLE_SECONDS)
+        job, runtime = opening.result()
+        on_open(job)
+        job.loop.spawn(_follow_orders(runtime, settings.stop_grace, close, abort))
+        await runtime.job_over.wait()
+        for pool in runtime.pools.values():
+            await pool.task_keeper.finish(0 if abort.is_set() else FINISH_SECONDS)
 
 
-async def _open(parts: Injector, stack: contextlib.AsyncExitStack) -> OpenJob:
-    settings, background = parts.get(Settings), parts.get(Background)
+async def _open(
+    settings: Settings,
+    job_files: JobFiles,
+    dispatcher: Dispatcher,
+    parts: Injector,
+    stack: contextlib.AsyncExitStack,
+) -> tuple[OpenJob, Runtime]:
     stack.push_async_callback(parts.get(Tokens).close)
-    blobs = parts.get(Blobs)
-    stack.push_async_callback(blobs.close)
-    batch = parts.get(Batch)
-    stack.push_async_callback(batch.close)
-    stack.push_async_callback(background.close)
-    stack.callback(parts.get(OutputRouter).close)
+    stack.push_async_callback((blobs := parts.get(Blobs)).close)
+    stack.push_async_callback((batch := parts.get(Batch)).close)
+    stack.push_async_callback((loop := JobLoop()).close)
+    stack.callback((router := OutputRouter()).close)
 
-    head = choose_head(settings)
     await blobs.prepare(patience=settings.service_timeout)
-    background.spawn(blobs.signer.keep_fresh())
-    await parts.get(Bootstrap).prepare()
-    placement = await choose_placement(settings, batch, parts.get(Pools), head)
-    parts.binder.bind(Placement, to=placement)
-    parts.binder.bind(Rules, to=_rules(settings, placement))
-    journal = parts.get(Journal)
+    loop.spawn(blobs.signer.keep_fresh())
+    bootstrap = Bootstrap(settings, blobs)
+    await bootstrap.prepare()
+    placement = await choose_placement(settings, settings, batch, choose_head(settings))
+    identity, clock = parts.get(JobIdentity), parts.get(AwakeClock)
+    jobs, tasks = Jobs(batch, identity, settings), Tasks(batch, identity.id, settings)
+    journal = Journal(settings, identity.id, placement, job_files.env)
     journal.open()
     stack.push_async_callback(journal.close)
-    route, server = parts.get(Route), parts.get(ShimServer)
+
+    shims = Shims(loop, settings, identity.id, blobs)
+    if placement.head is Head.GATEWAY:
+        from reef_azbatch.driver.link.gateway import GatewayRoute  # asyncssh is slow to import.
+
+        route: Route = GatewayRoute(loop, clock, settings, placement, bootstrap, jobs, tasks, shims)
+    else:
+        route = Route(loop, os.environ.get("AZ_BATCH_NODE_ID") if placement.head else None)
     stack.push_async_callback(route.close)
-    stack.push_async_callback(server.close)
-    address = await server.start(await _only_address(parts, head))
+    stack.push_async_callback((server := ShimServer(loop, shims)).close)
+    address = await server.start(*await _addresses(settings, placement.head, Pools(batch)))
 
-    # Undone in reverse: the bill stops first, and outputs go on downloading meanwhile.
-    stack.push_async_callback(parts.get(Publisher).drain)
-    job = parts.get(JobKeeper)
-    stack.push_async_callback(job.end)
-    await job.start(route.head_command())
-
-    async def keep_route() -> None:
-        await job.created.wait()
-        await route.keep(address)
-
-    stack.callback(background.spawn(keep_route()).cancel)
-    network = Network(server.host, server.public_host, route.tunnels, inter_node=placement.inter_node)
-    stager, loop = parts.get(Stager), asyncio.get_running_loop()
-    return OpenJob(
-        parts.get(JobIdentity).id,
-        placement,
-        parts.get(Inbox),
-        network,
-        lambda: asyncio.run_coroutine_threadsafe(stager.blob_versions(), loop),
+    shim_task = ShimTask(settings, server.certificate, bootstrap, route, shims, placement.shape)
+    pool = PoolDriver(loop, jobs, tasks, placement, shim_task, settings.poll_interval)
+    stager, collector = (
+        Stager(blobs, identity.id, job_files, settings),
+        Collector(blobs, identity.id, settings),
+    )
+    rules = Rules(
+        **{rule.name: getattr(settings, rule.name) for rule in fields(Rules) if hasattr(settings, rule.name)}
+    )
+    machine = Machine(rules, {DEFAULT_POOL: _terms(settings, placement)})
+    runtime = Runtime(
+        machine, clock, loop, dispatcher, journal, shims, {DEFAULT_POOL: pool}, stager, collector, router
     )
 
+    async def run_pool() -> None:
+        await job.created.wait()
+        await asyncio.gather(route.keep(address), pool.run(DEFAULT_POOL))
 
-async def _only_address(parts: Injector, head: Head | None) -> str | None:
-    """Where the server listens when that is not the user's choice."""
-    if head is not Head.DRIVER:
-        return "127.0.0.1" if head is Head.GATEWAY else None
+    async def until_all_is_told() -> None:
+        if runtime.job_over.is_set():
+            await runtime.finished.wait()
+
+    # Undone in reverse: the bill stops first, and outputs go on downloading meanwhile.
+    stack.push_async_callback(until_all_is_told)
+    job = JobKeeper(loop, jobs, placement, settings)
+    if placement.head is Head.DRIVER:
+        # What runs a submitted driver also renews the lease, and ends the job once the logs are safe.
+        job.created.set()
+    else:
+        stack.push_async_callback(job.end)
+        await job.start(route.head_command())
+    loop.spawn(runtime.run())
+    stack.callback(loop.spawn(run_pool()).cancel)
+
+    network = Network(server.host, server.public_host, route.tunnels, inter_node=placement.inter_node)
+    running = asyncio.get_running_loop()
+    return OpenJob(
+        identity.id,
+        DEFAULT_POOL,
+        placement,
+        loop,
+        network,
+        lambda: asyncio.run_coroutine_threadsafe(stager.blob_versions(), running),
+    ), runtime
+
+
+async def _addresses(settings: Settings, head: Head | None, pools: Pools) -> tuple[str, str | None]:
+    """Where the server listens, and what it advertises."""
+    if head is None:
+        return settings.bind_address or "", settings.advertise_address
+    if head is Head.GATEWAY:
+        return "127.0.0.1", None
     if "AZ_BATCH_NODE_ID" not in os.environ:
         raise SettingsError("in_job is for a driver that `reef-azbatch submit` started. Remove that setting.")
-    return (
-        await parts.get(Pools).node(os.environ["AZ_BATCH_POOL_ID"], os.environ["AZ_BATCH_NODE_ID"])
-    ).address
+    return (await pools.node(os.environ["AZ_BATCH_POOL_ID"], os.environ["AZ_BATCH_NODE_ID"])).address, None
 
 
-def _rules(settings: Settings, placement: Placement) -> Rules:
-    return Rules(
-        pool=placement.shape,
-        poll_interval=settings.poll_interval,
-        shim_timeout=settings.shim_timeout,
-        connect_timeout=settings.connect_timeout,
-        startup_timeout=settings.startup_timeout,
-        orphan_timeout=settings.orphan_timeout,
-        stop_grace=settings.stop_grace,
+def _terms(settings: Settings, placement: Placement) -> PoolTerms:
+    return PoolTerms(
+        placement.shape,
+        placement.max_nodes,
+        owned=placement.owned,
+        # A submitted job's pool is its own, but its driver may open several managers.
+        shared=not placement.owned or placement.head is Head.DRIVER,
+        spot=bool(settings.spot),
         has_head=placement.head is not None,
     )
 
 
-async def _obey(parts: Injector, close: asyncio.Event, abort: asyncio.Event) -> None:
-    inbox, router = parts.get(Inbox), parts.get(OutputRouter)
+async def _follow_orders(runtime: Runtime, grace: float, close: asyncio.Event, abort: asyncio.Event) -> None:
     await close.wait()
-    inbox.tell(CloseAsked())
+    runtime.loop.tell(CloseAsked())
     # An `on_output` that never returns must not keep `close` from returning.
-    patience = max(parts.get(Settings).stop_grace, SETTLE_SECONDS)
-    while not await wait_until(abort, patience / 10):
-        if router.stuck_for() > patience:
-            router.close()
-    inbox.tell(Aborted())
-    parts.get(Collector).give_up()
-    router.close()
+    longest = max(grace, FINISH_SECONDS)
+    while not await wait_until(abort, longest / 10):
+        if runtime.router.stuck_for() > longest:
+            runtime.router.close()
+    runtime.loop.tell(Aborted())
+    runtime.collector.give_up()
+    runtime.router.close()

@@ -8,25 +8,27 @@ import itertools
 import logging
 import secrets
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from reef_azbatch.cloud.sdk_version import check_sdk_version
-from reef_azbatch.core.events import Event, TimerFired
 from reef_azbatch.core.inputs import Requested
-from reef_azbatch.driver import exit_hooks, forks, joined_job
-from reef_azbatch.driver.container import Container, Desk, Request
-from reef_azbatch.driver.event_stream import EventStream, Promise
+from reef_azbatch.driver import exit_hooks
+from reef_azbatch.driver.container import Container, Request
+from reef_azbatch.driver.event_queue import Dispatcher, EventQueue, Promise
+from reef_azbatch.driver.events import Event, TimerFired
 from reef_azbatch.driver.file_scan import Files, Remote, Scanned, scan
 from reef_azbatch.driver.gang_terms import MAX_GANG_SIZE, check_gang
 from reef_azbatch.driver.job_thread import JobThread
 from reef_azbatch.driver.launch_spec import Command, LaunchOptions, check_environment
-from reef_azbatch.driver.monitor import Feed
-from reef_azbatch.driver.network import Network
+from reef_azbatch.driver.link.network import Network
+from reef_azbatch.driver.loop import forks
+from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.process import Process
+from reef_azbatch.driver.subscription import Subscription
 from reef_azbatch.errors import BadInput, JobEnded, ReefError, RequestTooLarge
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Settings, submitted
 from reef_azbatch.units import parse_count, parse_limit, parse_seconds, parse_size
 
 if TYPE_CHECKING:
@@ -70,12 +72,13 @@ class ResourceManager:
         if not isinstance(settings, Settings | None):
             raise BadInput("settings must be a Settings, such as Settings.load(path) or Settings.local().")
         settings = settings or Settings.load()
-        joined_job.check_settings(settings)
+        submitted.check_settings(settings)
+        settings.with_preset()  # Refuses settings that choose no pool.
         self.settings = settings.replace(results_dir=settings.results_dir.resolve())
         self._files = scan(files or (), skip=self.settings.results_dir)
         self._env = check_environment(env)
         self._modules = modules
-        self._stream = EventStream()
+        self._dispatcher = Dispatcher()
         # In a submitted job, earlier managers and earlier runs of the driver have used task ids too.
         self._id_prefix = f"c{secrets.token_hex(3)}-" if settings.in_job else "c"
         self._container_numbers = itertools.count(1)
@@ -136,6 +139,7 @@ class ResourceManager:
         idle_timeout: Limit = ...,
         gang: bool = False,
         distinct_nodes: bool = False,
+        subscription: Subscription | None = None,
     ) -> Request:
         """Ask for `count` containers. Returns at once; each comes by itself, as `Allocated`.
 
@@ -150,6 +154,7 @@ class ResourceManager:
             gang: All or nothing: none is `Allocated` until all are online, and each then has a `rank`
                 and `peers`. Until then, whatever ends one member ends them all in the same way.
             distinct_nodes: Keep a gang's members on different nodes. Each takes over half a node.
+            subscription: From `subscribe`. It gets these containers' events, which `events` then does not.
 
         Raises:
             RequestTooLarge: No node of the pool could hold such a container, or the pool such a gang.
@@ -169,16 +174,20 @@ class ResourceManager:
         share = job.placement.shape.share(**size)
         if distinct_nodes and count > 1:
             share = job.placement.shape.apart(share)
-        terms = check_gang(count, share, job.placement, self.settings) if gang else None
+        if gang:
+            check_gang(count, share, job.placement, self.settings)
         if job.placement.head and not self.settings.pool_id and not job.placement.capacity(share):
             raise RequestTooLarge(
                 f"Each container needs all {share.slots} slots of a node, but max_nodes is 1 and the "
                 f"{job.placement.head.value} takes one slot of that node. Raise max_nodes, or ask for less."
             )
-        ids = [f"{self._id_prefix}{next(self._container_numbers)}" for _ in range(count)]
-        request = Request(ids, share.size, tag, Desk(self, self.settings, job.inbox, self._stream))
-        self._stream.expect(request.containers)
-        job.inbox.post(Requested(request.containers, share, deadline, idle, terms))
+        ids = tuple(f"{self._id_prefix}{next(self._container_numbers)}" for _ in range(count))
+        request = Request(self, self._queue_of(subscription), ids, share.size, tag)
+        with self._dispatcher.lock:
+            self._dispatcher.add(request)
+            job.loop.post(
+                Requested(job.pool, ids, share, deadline, idle, secrets.randbits(64) if gang else None)
+            )
         return request
 
     def launch(self, container: Container, command: Command, **options: Unpack[LaunchOptions]) -> Process:
@@ -193,17 +202,34 @@ class ResourceManager:
         """The same as `request.cancel`."""
         request.cancel()
 
-    def set_timer(self, delay: float | str, tag: Any = None) -> Promise:
+    def subscribe(
+        self, on_event: Callable[[Event], object], on_error: Callable[[Exception], object] | None = None
+    ) -> Subscription:
+        """Something for requests and timers to name, so that their events go to `on_event` as they come.
+
+        Args:
+            on_event: Called with one event at a time, on a thread of the subscription's own. An async
+                function is awaited on the running loop instead.
+            on_error: Called likewise with whatever `on_event` raises, or `events` would. By default it is logged.
+        """
+        forks.refuse_in_fork()
+        if not callable(on_event):
+            raise BadInput("on_event must be a function that takes one event.")
+        return Subscription(self._dispatcher, on_event, on_error)
+
+    def set_timer(
+        self, delay: float | str, tag: Any = None, *, subscription: Subscription | None = None
+    ) -> Promise:
         """Put a `TimerFired` with this tag among the events after `delay` seconds, unless it is cancelled."""
         seconds = parse_seconds(delay, "delay", zero=True)
-        inbox, timer = self._open().inbox, self.promise()
-        inbox.call_later(seconds, lambda: timer.post(TimerFired(tag)))
+        loop, timer = self._open().loop, self._queue_of(subscription).promise()
+        loop.call_later(seconds, lambda: timer.post(TimerFired(tag)))
         return timer
 
     def promise(self) -> Promise:
         """For putting an event of your own, a subclass of `Posted`, among the events from any thread."""
         forks.refuse_in_fork()
-        return self._stream.promise()
+        return self._dispatcher.queue.promise()
 
     def events(self, *, until_idle: bool = True, timeout: float | None = None) -> Feed[Event]:
         """The events, for `for` or `async for`. One reader at a time; a later one goes on from there.
@@ -217,7 +243,7 @@ class ResourceManager:
             JobEnded: After the last event, if `until_idle` is off and the job was ended from outside.
         """
         forks.refuse_in_fork()
-        return self._stream.read(until_idle=until_idle, timeout=parse_limit(timeout, "timeout"))
+        return self._dispatcher.queue.read(until_idle=until_idle, timeout=parse_limit(timeout, "timeout"))
 
     def close(self) -> None:
         """Stop every process, collect their outputs and end the job. Closing twice is harmless.
@@ -246,6 +272,13 @@ class ResourceManager:
                 await thread.join_async()
                 raise
 
+    def _queue_of(self, subscription: Subscription | None) -> EventQueue:
+        if subscription is None:
+            return self._dispatcher.queue
+        if not isinstance(subscription, Subscription) or subscription._queue not in self._dispatcher.queues:
+            raise BadInput("subscription must come from this manager's `subscribe`.")
+        return subscription._queue
+
     def _blob_versions(self) -> dict[str, str]:
         if not any(isinstance(piece, Remote) for piece in self._files):
             return {}
@@ -261,7 +294,9 @@ class ResourceManager:
                 if self._closed:
                     raise JobEnded("The ResourceManager is closed. Make a new one.")
                 forks.note_job_opened()
-                self._thread = JobThread(self.settings, self._files, self._env, self._stream, self._modules)
+                self._thread = JobThread(
+                    self.settings, self._files, self._env, self._dispatcher, self._modules
+                )
                 exit_hooks.register(self.close)
             return self._thread
 
@@ -270,9 +305,9 @@ class ResourceManager:
             return None  # The job is the parent's, and a lock may have been held at the fork.
         with self._lock:
             self._closed = True
-            self._stream.close()
+            self._dispatcher.refuse_requests()
             if self._thread is None:
-                self._stream.end()
+                self._dispatcher.end()
             else:
                 exit_hooks.unregister(self.close)
                 self._thread.order("close")

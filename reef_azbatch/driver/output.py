@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO, Literal
 
-from reef_azbatch.driver.monitor import Feed, Monitor, Nothing
+from reef_azbatch.driver.loop.monitor import Feed, Monitor, Nothing
 from reef_azbatch.units import KIB, MIB, format_size
 
 _HEADER = struct.Struct("<?I")

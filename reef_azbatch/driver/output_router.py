@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from reef_azbatch.driver.background import first_of
+from reef_azbatch.driver.loop.job_loop import first_of
 from reef_azbatch.driver.output import Output, set_aside
 from reef_azbatch.driver.process import Process
 from reef_azbatch.protocol import shim_pb2 as wire
@@ -25,8 +25,8 @@ BACKLOG_IN_MEMORY_BYTES = 16 * MIB
 class OutputRouter:
     """Callbacks run on a thread of their own, so a slow one holds back output and nothing else."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+    def __init__(self) -> None:
+        self._loop = loop = asyncio.get_running_loop()
         self._work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._busy_since: float | None = None

@@ -8,11 +8,10 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from reef_azbatch.core.events import Exited
 from reef_azbatch.core.inputs import SignalAsked, StopAsked
-from reef_azbatch.driver.inbox import Inbox
+from reef_azbatch.driver.events import Exited
 from reef_azbatch.driver.launch_spec import LaunchSpec, signal_name
-from reef_azbatch.driver.monitor import Feed, Monitor, Nothing
+from reef_azbatch.driver.loop.monitor import Feed, Monitor, Nothing
 from reef_azbatch.driver.output import Output, Spool
 from reef_azbatch.errors import ReefError
 from reef_azbatch.units import parse_limit, parse_seconds
@@ -27,15 +26,13 @@ class Process:
     Every method may be called from any thread, and none needs anyone to be reading events.
     """
 
-    def __init__(
-        self, id: str, container: Container, spec: LaunchSpec, inbox: Inbox, max_output: int
-    ) -> None:
+    def __init__(self, id: str, container: Container, spec: LaunchSpec, max_output: int) -> None:
         self.id = id
         self.container = container
         self.command = spec.command
         self.tag = spec.tag
         self._spec = spec
-        self._inbox = inbox
+        self._post = container.request._post
         self._spool = Spool(max_output)
         self._monitor = Monitor()
         self._outcome: Exited | ReefError | Nothing = Nothing.YET
@@ -69,11 +66,11 @@ class Process:
         Stopping a process that has ended is harmless.
         """
         seconds = self._spec.grace if grace is None else parse_seconds(grace, "grace", zero=True)
-        self._inbox.post(StopAsked(self.container.id, self.id, seconds))
+        self._post(StopAsked(self.container.id, self.id, seconds))
 
     def signal(self, signal: str | signals.Signals) -> None:
         """Send a signal, such as "SIGUSR1", to the process's group. Returns at once."""
-        self._inbox.post(SignalAsked(self.container.id, self.id, signal_name(signal)))
+        self._post(SignalAsked(self.container.id, self.id, signal_name(signal)))
 
     def output(self, timeout: float | None = None) -> Feed[Output]:
         """All output from the start, then live until the process ends. For `for` or `async for`.
@@ -105,6 +102,8 @@ class Process:
         )
 
     def _end(self, outcome: Exited | ReefError) -> None:
+        if self.done:
+            return
         with self._monitor.lock:
             self._outcome = outcome
             self._monitor.notify()

@@ -10,14 +10,11 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Generic, TypeVar
 
-from reef_azbatch.cloud.blobs import REFRESH_SECONDS, Blobs, ContentChanged, input_blob
-from reef_azbatch.cloud.jobs import JobIdentity
+from reef_azbatch.cloud.blobs import REFRESH_SECONDS, Blobs, ContentChanged, input_blob, output_blob
 from reef_azbatch.driver.cloud_data import CloudData
-from reef_azbatch.driver.collector import outputs_of
 from reef_azbatch.driver.file_scan import Entry, LocalPiece, LoneFile, Pack, Piece, Remote, Snapshot
-from reef_azbatch.driver.grants import READ, WRITE, WRITE_AND_CHECK, Grant, Grants
-from reef_azbatch.driver.launch_spec import encode
-from reef_azbatch.driver.process import Process
+from reef_azbatch.driver.launch_spec import LaunchSpec, encode
+from reef_azbatch.driver.link.grants import READ, WRITE, WRITE_AND_CHECK, Grant, Grants
 from reef_azbatch.errors import LaunchError, ServiceError
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol import shim_pb2 as wire
@@ -38,12 +35,6 @@ class JobFiles:
 
     pieces: tuple[Piece, ...] = ()
     env: dict[bytes, bytes] = field(default_factory=dict, repr=False)
-
-
-@dataclass(frozen=True)
-class StagedLaunch:
-    message: wire.Launch = field(repr=False)
-    grants: Grants  # All that its shim may read or write for it.
 
 
 @dataclass(frozen=True)
@@ -79,10 +70,10 @@ class _Once(Generic[T]):
 
 
 class Stager:
-    def __init__(self, blobs: Blobs, identity: JobIdentity, job_files: JobFiles, settings: Settings) -> None:
-        self._cloud = CloudData(blobs, identity, settings)
+    def __init__(self, blobs: Blobs, job_id: str, job_files: JobFiles, settings: Settings) -> None:
+        self._cloud = CloudData(blobs, job_id, settings)
         self._blobs = blobs
-        self._job_id = identity.id
+        self._job_id = job_id
         self._job_files = job_files
         self._turns = asyncio.Semaphore(PARALLEL_PIECES)
         self._job_inputs: _Once[list[_StagedInput]] = _Once(1)
@@ -104,13 +95,12 @@ class Stager:
         )
         return {item.blob: item.version.md5.hex() or item.version.etag for _, item in found}
 
-    async def stage(self, process: Process) -> StagedLaunch:
+    async def stage(self, process_id: str, spec: LaunchSpec) -> tuple[wire.Launch, Grants]:
         """Raises LaunchError if a file cannot be found, read or uploaded."""
-        spec = process._spec
         inputs = await self.job_inputs() + await self._stage_all(spec.files)
-        prefix = await self._cloud.output_prefix(process)
+        prefix = await self._cloud.output_prefix(process_id, spec)
         launch = wire.Launch(
-            process_id=process.id,
+            process_id=process_id,
             argv=map(encode, spec.command),
             env=[
                 wire.Variable(name=name, value=value)
@@ -130,14 +120,14 @@ class Stager:
             launch.output_prefix = str(prefix)
             grants.append(Grant(prefix, WRITE_AND_CHECK))
         if spec.outputs:
-            launch.output_blob = str(tar := outputs_of(process, self._job_id))
+            launch.output_blob = str(tar := output_blob(self._job_id, process_id, spec.output_folder))
             grants.append(Grant(tar, WRITE))
         if launch.ByteSize() > MAX_MESSAGE_BYTES:
             raise LaunchError(
                 f"The launch's command, environment, config and file names are past the limit of "
                 f"{format_size(MAX_MESSAGE_BYTES)} together. Send less, or ship an archive."
             )
-        return StagedLaunch(launch, Grants(grants))
+        return launch, Grants(grants)
 
     async def _stage_all(self, pieces: Sequence[Piece]) -> list[_StagedInput]:
         if not pieces:

@@ -11,11 +11,8 @@ def with_own_version(settings: Settings | None, package: str) -> Settings:
     if not isinstance(settings, Settings | None):
         raise BadInput("settings must be a Settings, such as Settings.load(path) or Settings.local().")
     settings = settings or Settings.load()
-    builds = settings.bootstrap
-    if builds is None:
-        builds = not settings.on_loopback or bool(settings.requirements)
     # A submitted driver's containers have its own environment, unless it asks for another.
-    if not builds or settings.shim_command or settings.in_job:
+    if not settings.with_preset().is_built_on_nodes or settings.shim_command or settings.in_job:
         return settings
     chosen = re.compile(rf"{re.escape(package)}\s*(\[.*\])?\s*(==|@)", re.IGNORECASE)
     if any(map(chosen.match, settings.requirements)):

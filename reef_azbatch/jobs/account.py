@@ -2,24 +2,22 @@
 
 import asyncio
 import contextlib
-import os
 import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from reef_azbatch.cloud.account import open_account
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.blobs import Blobs
-from reef_azbatch.cloud.calls import PassingError
 from reef_azbatch.cloud.inventory import Inventory
 from reef_azbatch.cloud.jobs import JobIdentity, Jobs
 from reef_azbatch.cloud.pools import Pools
 from reef_azbatch.cloud.shelves import Shelves
 from reef_azbatch.cloud.tasks import Tasks
-from reef_azbatch.errors import BadInput, SettingsError
+from reef_azbatch.errors import BadInput, PassingError, SettingsError
 from reef_azbatch.settings import Settings
 
 T = TypeVar("T")
@@ -43,7 +41,7 @@ class Account:
         return Jobs(self.batch, JobIdentity(job_id), self.settings)
 
     def tasks(self, job_id: str) -> Tasks:
-        return Tasks(self.batch, JobIdentity(job_id), self.settings)
+        return Tasks(self.batch, job_id, self.settings)
 
     async def soon(self, call: Awaitable[T]) -> T:
         """Bounds a call that was made for a driver, which would try for ever."""
@@ -61,27 +59,19 @@ async def opened(settings: Settings, *, patience: float) -> AsyncIterator[Accoun
         yield Account(settings, batch, blobs, patience=patience)
 
 
-def load_for_looking(path: str | os.PathLike[str] | None = None, **overrides: Any) -> Settings:
-    """As `Settings.load`, but no pool need be chosen, since nothing will be run."""
-    try:
-        return Settings.load(path, **overrides)
-    except SettingsError:
-        with contextlib.suppress(SettingsError):
-            return Settings.load(path, **overrides, pool_id="unused")
-        raise
-
-
-def lasting(settings: Settings | None, load: Callable[[], Settings] = load_for_looking) -> Settings:
-    """The settings of an account that outlives this process."""
+def lasting(settings: Settings | None, *, runs_work: bool = False) -> Settings:
+    """The settings of an account that outlives this process. To run work, they must choose a pool."""
     if not isinstance(settings, Settings | None):
         raise BadInput("settings must be a Settings, such as Settings.load(path).")
-    settings = settings or load()
+    settings = settings or Settings.load()
     if settings.embedded:
         raise SettingsError(
             "No account is set, and the embedded emulator ends with the command that starts it, so it keeps "
             "no jobs. Name an Azure account, or run `reef-azbatch emulator` in another shell and set the "
             "variables that it prints."
         )
+    if runs_work:
+        settings.with_preset()
     return settings
 
 

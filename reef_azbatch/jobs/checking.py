@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reef_azbatch.cloud.blobs import Blob, input_blob
-from reef_azbatch.cloud.placement import Head, choose_placement
-from reef_azbatch.core.events import Allocated, AllocationFailed, Waiting, WaitReason
+from reef_azbatch.cloud.placement import Head, choose_head, choose_placement
+from reef_azbatch.core.notices import WaitReason
 from reef_azbatch.driver.container import Container
+from reef_azbatch.driver.events import Allocated, AllocationFailed, Waiting
 from reef_azbatch.driver.manager import ResourceManager
-from reef_azbatch.driver.routes import choose_head
 from reef_azbatch.emulator.launcher import EmulatorError, EmulatorProcess
 from reef_azbatch.errors import AllocationError, BadInput, ReefError, ServiceError
 from reef_azbatch.jobs.account import Account, run
 from reef_azbatch.settings import Settings
-from reef_azbatch.settings.parsers import is_loopback
+from reef_azbatch.settings.parsers import is_loopback, split_address
 from reef_azbatch.units import counted
 
 _REMEDIES = {
@@ -124,11 +124,12 @@ class _Checks:
         self._on_progress = on_progress
 
     def settings(self) -> str:
-        self._given = self._settings = self._source() if callable(self._source) else self._source
+        self._given = self._source() if callable(self._source) else self._source
+        self._settings = self._given.with_preset()
         if not self._given.embedded:
             return f"The account is at {self._given.endpoint}."
         emulator = self._stack.enter_context(contextlib.closing(EmulatorProcess()))
-        self._settings = self._given.with_account(emulator.account().environment())
+        self._settings = self._settings.with_account(emulator.account().environment())
         return "No account is named, so this checks the embedded emulator, not Azure."
 
     def credentials(self) -> str:
@@ -144,18 +145,18 @@ class _Checks:
     def network(self) -> str:
         settings = self._settings
         if (head := choose_head(settings)) is not None:
-            run(settings, lambda a: choose_placement(_unnamed(settings), a.batch, a.pools, head))
+            run(settings, lambda a: choose_placement(_unnamed(settings), settings, a.batch, head))
             if head is Head.DRIVER:
                 return "This driver runs in the pool."
             return "Nodes will reach this machine through a gateway, in one slot of a dedicated node."
         advertised = settings.advertise_address
-        if advertised and not settings.on_loopback and is_loopback(_split(advertised)[0]):
+        if advertised and not settings.on_loopback and is_loopback(split_address(advertised)[0].strip("[]")):
             raise BadInput(f"advertise_address is {advertised}, which on a node means the node itself.")
-        if settings.bind_address:
-            host, port = _split(settings.bind_address)
+        if self._given.bind_address:
+            host, port = split_address(settings.bind_address)
             try:
                 family = socket.AF_INET6 if ":" in host else socket.AF_INET
-                socket.create_server((host, port), family=family).close()
+                socket.create_server((host.strip("[]"), port), family=family).close()
             except (OSError, OverflowError) as error:
                 raise BadInput(f"The driver cannot listen on {settings.bind_address}: {error}.") from None
         return f"Nodes will dial this machine {f'at {advertised}' if advertised else 'on loopback'}."
@@ -205,7 +206,7 @@ async def _try_storage(account: Account) -> str:
 
 async def _try_pool(account: Account) -> str:
     settings = account.settings
-    placement = await choose_placement(_unnamed(settings), account.batch, account.pools, None)
+    placement = await choose_placement(_unnamed(settings), settings, account.batch, None)
     shape = placement.shape
     nodes = f"{counted(placement.max_nodes, 'node')} of {shape.vm_size}, {shape.slots_per_node} slots each"
     if not settings.pool_id:
@@ -217,8 +218,3 @@ async def _try_pool(account: Account) -> str:
 def _unnamed(settings: Settings) -> Settings:
     """Placing a job on a named pool would create that pool."""
     return settings.replace(pool_name=None)
-
-
-def _split(address: str) -> tuple[str, int]:
-    host, colon, port = address.rpartition(":")
-    return (host.strip("[]"), int(port)) if colon and port.isdecimal() else (address.strip("[]"), 0)

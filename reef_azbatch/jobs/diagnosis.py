@@ -1,12 +1,13 @@
 """Why a submitted driver has not started, or why it ended without a word."""
 
+from dataclasses import replace
+
 from reef_azbatch.cloud.inventory import JobFacts
 from reef_azbatch.core.views import JobState, NodeState, TaskView
+from reef_azbatch.core.waiting import ordinary_reason, pool_troubles
 from reef_azbatch.jobs.account import Account
 from reef_azbatch.jobs.records import FAILURE, TASK_ID, Records
 from reef_azbatch.jobs.standing import describe_end
-
-_BROKEN = (NodeState.START_TASK_FAILED, NodeState.UNUSABLE)
 
 
 async def why_waiting(account: Account, job: JobFacts) -> str:
@@ -21,23 +22,11 @@ async def why_waiting(account: Account, job: JobFacts) -> str:
         if job.owns_pool:
             return "The job's pool is not there yet."
         return f"Pool {pool_id!r} has been deleted. Create it again, or cancel the job."
-    nodes = [node for node in await pools.nodes(pool_id) if not node.spot]
-    ready = [node for node in nodes if node.state is NodeState.READY]
-    if ready and (failures := await pools.preparation_failures(job.id, pool_id)):
-        return f"The job's preparation command failed on node {failures[0][0]}. {failures[0][1]}"
-    if any(node.busy_slots < pool.slots_per_node for node in ready):
-        return "Batch is placing the driver's task on a node."
-    if broken := next((node for node in nodes if node.state in _BROKEN), None):
-        if broken.state is NodeState.START_TASK_FAILED:
-            broken = await pools.with_start_task_stderr(pool_id, broken)
-        return f"Node {broken.id} cannot run it ({broken.state.value}). {broken.error}"
-    if pool.view.resize_errors:
-        return f"The pool cannot get a dedicated node. {' '.join(pool.view.resize_errors)}"
-    if ready:
-        return "Every slot of the pool's dedicated nodes is taken."
-    if nodes or pool.view.resizing:
-        return "A dedicated node is starting, which takes a few minutes on Azure."
-    return "The pool has no dedicated node yet. One that scales itself looks at its queue every few minutes."
+    dedicated = tuple(node for node in await pools.nodes(pool_id) if not node.spot)
+    view = await pools.with_errors(job.id, pool_id, replace(pool.view, nodes=dedicated))
+    name = f"pool {pool_id!r}"
+    reasons = list(pool_troubles(name, view)) or [ordinary_reason(name, view, 1)]
+    return " ".join(["It needs a slot of a dedicated node.", *(reason.message for reason in reasons)])
 
 
 async def is_stuck(account: Account, job: JobFacts) -> bool:

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from reef_azbatch.cloud.calls import PassingError
 from reef_azbatch.cloud.jobs import FORMAT_KEY
-from reef_azbatch.errors import BadInput, ReefError, ServiceError
+from reef_azbatch.errors import BadInput, PassingError, ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, Connection, connect, lasting, run
 from reef_azbatch.jobs.diagnosis import is_stuck, why_waiting

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reef_azbatch.cloud.blobs import Blob
-from reef_azbatch.driver.background import wait_until
+from reef_azbatch.driver.loop.job_loop import wait_until
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.jobs.account import Account
 from reef_azbatch.jobs.records import LOG_PREFIX, Records, record_blob

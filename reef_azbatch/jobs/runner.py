@@ -18,8 +18,7 @@ from pathlib import Path
 import psutil
 
 from reef_azbatch.cloud.lease import renew_for_ever
-from reef_azbatch.driver import joined_job
-from reef_azbatch.driver.background import first_of
+from reef_azbatch.driver.loop.job_loop import first_of
 from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, opened
@@ -30,7 +29,7 @@ from reef_azbatch.jobs.workspace import Workspace
 from reef_azbatch.node.bootstrap.plan import USER_PYTHON
 from reef_azbatch.node.thread_limits import THREAD_VARIABLES
 from reef_azbatch.protocol.archive import UnsafeArchive
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Settings, submitted
 from reef_azbatch.settings.sources import variable_of
 
 LONGEST_POLL_SECONDS = 2.0
@@ -48,7 +47,7 @@ class Runner:
         self._records = Records(account, job_id)
         self._tasks = account.tasks(job_id)
         self._workspace = Workspace(account, job_id, folder)
-        self._joined = joined_job.environment(account.settings, folder)
+        self._joined = submitted.environment(account.settings, folder)
         self._child: asyncio.subprocess.Process | None = None
         self._cancelled = False
 

@@ -54,7 +54,7 @@ def submit(
     Raises:
         BadInput: An argument or a setting is wrong, or the driver could not sign in. Nothing was created.
     """
-    settings = lasting(settings, Settings.load)
+    settings = lasting(settings, runs_work=True)
     if settings.in_job:
         raise SettingsError(
             "in_job is set, as it is for a submitted driver. Submit with settings without it."
@@ -101,16 +101,19 @@ def _scan(script: StrPath, files: Files, settings: Settings) -> tuple[str, tuple
 
 async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool, account: Account) -> str:
     settings, blobs, identity = account.settings, account.blobs, JobIdentity()
-    place = partial(choose_placement, settings, account.batch, account.pools, Head.DRIVER)
+    preset = settings.with_preset()
+    place = partial(choose_placement, preset, preset, account.batch, Head.DRIVER)
     # Placing only reads an existing pool, but it creates a named one, which must wait for the checks.
     placement = await place() if settings.pool_id else None
     identities = placement.identities if placement else ()
     on_node = settings_for_node(settings, identity.id, identities, account.shelves.url, send_keys=send_keys)
 
     await blobs.prepare(patience=account.patience)
-    bootstrap = Bootstrap(settings, blobs)
+    bootstrap = Bootstrap(preset, blobs)
     await bootstrap.prepare()
-    staged = [item.message for item in await Stager(blobs, identity, JobFiles(pieces), settings).job_inputs()]
+    staged = [
+        item.message for item in await Stager(blobs, identity.id, JobFiles(pieces), settings).job_inputs()
+    ]
     inputs = [Input(item.sha256, item.size, item.file.path or None, item.file.mode) for item in staged]
     manifest = replace(manifest, settings=on_node.to_environment(), inputs=[asdict(item) for item in inputs])
     placement = placement or await place()

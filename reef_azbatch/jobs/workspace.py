@@ -15,12 +15,12 @@ from typing import IO
 from reef_azbatch.cloud.blobs import Blob, input_blob, job_blob
 from reef_azbatch.driver.collected_notes import Note, Stamps, read_notes, stamp, stamp_folder
 from reef_azbatch.driver.collector import FORMAT_FILE
-from reef_azbatch.driver.joined_job import WORK_FOLDER
 from reef_azbatch.errors import ReefError
 from reef_azbatch.jobs.account import Account
 from reef_azbatch.jobs.records import FILES, Input, record_blob
 from reef_azbatch.node.files.matching import Selection
 from reef_azbatch.protocol import archive
+from reef_azbatch.settings.submitted import WORK_FOLDER
 from reef_azbatch.units import MIB
 
 PARALLEL_UPLOADS = 4

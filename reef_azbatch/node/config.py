@@ -35,6 +35,7 @@ class Config:
     locator: str = field(repr=False)
     connect_timeout: float
     orphan_timeout: float
+    task_id: str
     container_id: str
     node_id: str
     task_folder: Path
@@ -68,7 +69,8 @@ class Config:
             locator=environment.get(ShimVariable.LOCATOR, ""),
             connect_timeout=read(ShimVariable.CONNECT_TIMEOUT, _timeout, "a number of seconds", "120"),
             orphan_timeout=read(ShimVariable.ORPHAN_TIMEOUT, _timeout, "a number of seconds", "600"),
-            container_id=environment["AZ_BATCH_TASK_ID"],
+            task_id=environment["AZ_BATCH_TASK_ID"],
+            container_id=environment.get(ShimVariable.CONTAINER_ID) or environment["AZ_BATCH_TASK_ID"],
             node_id=environment["AZ_BATCH_NODE_ID"],
             task_folder=Path(environment.get("AZ_BATCH_TASK_WORKING_DIR", "")).absolute(),
             shared_folder=Path(environment["AZ_BATCH_NODE_SHARED_DIR"]).absolute(),

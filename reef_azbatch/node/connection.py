@@ -94,7 +94,7 @@ class Connection:
             )
             call = attach(
                 metadata=(
-                    (contract.CONTAINER_HEADER, self._config.container_id),
+                    (contract.TASK_HEADER, self._config.task_id),
                     (contract.TOKEN_HEADER, self._config.token),
                 )
             )

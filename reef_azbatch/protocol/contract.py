@@ -6,7 +6,7 @@ PROTOCOL_VERSION = 2
 
 SERVICE = "reef_azbatch.Driver"
 METHOD = "Attach"
-CONTAINER_HEADER = "reef-container"
+TASK_HEADER = "reef-container"
 TOKEN_HEADER = "reef-token"
 # Shims check this name instead of the address they dial, which the driver cannot always know.
 CERTIFICATE_NAME = "driver.reef-azbatch.invalid"
@@ -33,6 +33,7 @@ TICKET_BYTES = 8
 MOST_TICKETS = 500  # What the smallest pipe holds.
 
 
+MAX_NODES_WITH_INTER_NODE = 100  # Batch's cap on a pool whose nodes reach each other.
 # A pool's inbound endpoints with such a name are ours to use. Pools that we make have one, to this port.
 GATEWAY_ENDPOINT_PREFIX = "reef"
 GATEWAY_PORT = 29222
@@ -56,6 +57,7 @@ class ShimVariable:
     LOCATOR = PREFIX + "LOCATOR"  # A link to the blob that says where a gateway has moved to.
     CERTIFICATE = PREFIX + "CERTIFICATE"  # base64 of the PEM text
     TOKEN = PREFIX + "TOKEN"
+    CONTAINER_ID = PREFIX + "CONTAINER_ID"
     CONNECT_TIMEOUT = PREFIX + "CONNECT_TIMEOUT"  # seconds
     ORPHAN_TIMEOUT = PREFIX + "ORPHAN_TIMEOUT"  # seconds
     CORES = PREFIX + "CORES"

@@ -76,6 +76,12 @@ def parse_address(value: object, name: str) -> str:
     return text
 
 
+def split_address(address: str | None) -> tuple[str, int]:
+    """The host, in brackets if it is IPv6, and the port or 0."""
+    host, colon, port = (address or "").rpartition(":")
+    return (host, int(port)) if colon and port.isdecimal() else (address or "", 0)
+
+
 def parse_source(value: object, name: str) -> str:
     """What Batch takes as the source in a firewall's rule."""
     text = parse_text(value, name)

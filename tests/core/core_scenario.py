@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from reef_azbatch.core import inputs
 from reef_azbatch.core.effects import Emit
-from reef_azbatch.core.events import Node
 from reef_azbatch.core.machine import Machine
+from reef_azbatch.core.notices import Node
 from reef_azbatch.core.sizes import PoolShape, Size
 from reef_azbatch.core.state import Rules
 from reef_azbatch.core.views import Evidence, JobState, JobView

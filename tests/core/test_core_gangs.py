@@ -6,9 +6,10 @@ from core_scenario import POOL, Handle, Scenario, node
 
 from reef_azbatch.core import inputs
 from reef_azbatch.core.effects import AddTask, Enrol, TerminateTask
-from reef_azbatch.core.events import Allocated, AllocationFailed, Released, Waiting, WaitReason
+from reef_azbatch.core.notices import WaitReason
 from reef_azbatch.core.state import GangTerms
 from reef_azbatch.core.views import NodeState, NodeView, PoolView, TaskState, TaskView
+from reef_azbatch.driver.events import Allocated, AllocationFailed, Released, Waiting
 from reef_azbatch.errors import AllocationTimeout, ShimFailed
 
 

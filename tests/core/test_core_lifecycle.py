@@ -18,17 +18,17 @@ from reef_azbatch.core.effects import (
     TerminateTask,
     Welcome,
 )
-from reef_azbatch.core.events import (
+from reef_azbatch.core.notices import Cause
+from reef_azbatch.core.views import JobState, JobView, PoolView, TaskState, TaskView
+from reef_azbatch.driver.events import (
     Allocated,
     AllocationFailed,
-    Cause,
     EvictionNotice,
     Exited,
     LaunchFailed,
     Lost,
     Released,
 )
-from reef_azbatch.core.views import JobState, JobView, PoolView, TaskState, TaskView
 from reef_azbatch.errors import AllocationError, AllocationTimeout, LaunchCancelled, ShimFailed
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 from core_scenario import RULES, Scenario
+from reef_azbatch.core.packing import nodes_needed
 
 from reef_azbatch.core import inputs
-from reef_azbatch.core.packing import nodes_needed
 from reef_azbatch.core.sizes import PoolShape, Share, Size, node_size
 from reef_azbatch.errors import RequestTooLarge, SettingsError
 from reef_azbatch.units import GIB, format_size

@@ -4,8 +4,9 @@ import pytest
 from core_scenario import DRIVER_ADDRESS, Scenario
 
 from reef_azbatch.core import inputs
-from reef_azbatch.core.events import Waiting, WaitReason
+from reef_azbatch.core.notices import WaitReason
 from reef_azbatch.core.views import JobState, JobView, NodeState, NodeView, PoolView, TaskState, TaskView
+from reef_azbatch.driver.events import Waiting
 
 
 def pool_of(state, **details):

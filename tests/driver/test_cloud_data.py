@@ -18,7 +18,7 @@ from reef_azbatch import BadInput, LaunchError
 from reef_azbatch.cloud import blobs
 from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.driver import cloud_data, stager
-from reef_azbatch.driver.grants import Grant, Grants
+from reef_azbatch.driver.link.grants import Grant, Grants
 
 MIB = 1 << 20
 SHOW = ["sh", "-c", "grep -r '' . | sort"]

@@ -20,8 +20,7 @@ from reef_azbatch import (
     Waiting,
     WaitReason,
 )
-from reef_azbatch.cloud.placement import Head
-from reef_azbatch.driver.routes import choose_head
+from reef_azbatch.cloud.placement import Head, choose_head
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ import pytest
 from driving import PATIENCE, SHIM, until
 
 from reef_azbatch import Lost, Released, ServiceError
-from reef_azbatch.driver.certificate import Certificate
+from reef_azbatch.driver.link.certificate import Certificate
 from reef_azbatch.protocol import archive, contract
 from reef_azbatch.protocol import shim_pb2 as wire
 from reef_azbatch.protocol.contract import ShimVariable
@@ -36,7 +36,7 @@ def attach(
         method = channel.stream_stream(
             f"/{contract.SERVICE}/{contract.METHOD}", wire.Frame.SerializeToString, wire.Frame.FromString
         )
-        metadata = [(contract.CONTAINER_HEADER, container_id), (contract.TOKEN_HEADER, token)]
+        metadata = [(contract.TASK_HEADER, container_id), (contract.TOKEN_HEADER, token)]
         try:
             replies = method(iter(frames.get, None), metadata=metadata, timeout=PATIENCE)
             return next(frame for frame in replies if frame.messages or not messages)

@@ -17,7 +17,7 @@ from reef_azbatch import Cause, Lost
 from reef_azbatch.cloud.new_pools import autoscale_formula
 from reef_azbatch.cloud.replies import word
 from reef_azbatch.cloud.task_options import command_fields, shell
-from reef_azbatch.driver.poller import OVERLAP_POLLS
+from reef_azbatch.driver.batch.poller import OVERLAP_POLLS
 
 pytestmark = [pytest.mark.live, pytest.mark.slow, pytest.mark.timeout(3600)]
 

@@ -10,15 +10,16 @@ from unittest.mock import Mock
 import pytest
 
 from reef_azbatch import Settings
-from reef_azbatch.core.events import Allocated, Exited, Started
-from reef_azbatch.driver import journal_file, journal_meter
-from reef_azbatch.driver.journal import Journal
-from reef_azbatch.driver.journal_file import JournalFile, prune
-from reef_azbatch.driver.journal_format import SUFFIX
-from reef_azbatch.driver.journal_meter import Gauge, Meter
-from reef_azbatch.report.page import render
-from reef_azbatch.report.reader import read_journal
-from reef_azbatch.report.usage import measure
+from reef_azbatch.driver.events import Allocated, Exited, Started
+from reef_azbatch.journal import file as journal_file
+from reef_azbatch.journal import meter as journal_meter
+from reef_azbatch.journal.file import JournalFile, prune
+from reef_azbatch.journal.meter import Gauge, Meter
+from reef_azbatch.journal.page import render
+from reef_azbatch.journal.reader import read_journal
+from reef_azbatch.journal.records import SUFFIX
+from reef_azbatch.journal.usage import measure
+from reef_azbatch.journal.writer import Journal
 
 HEADER = {"t": 0, "event": "opened", "journal": "reef-azbatch", "format": 1, "job": "j", "time": 0}
 HEADER |= {

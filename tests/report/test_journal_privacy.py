@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from reef_azbatch.driver.journal_privacy import Censor, program_name, without_arguments
+from reef_azbatch.journal.privacy import Censor, program_name, without_arguments
 from reef_azbatch.protocol.contract import STDERR_TAIL_BYTES
 
 KEY = "SECRET+of/the+storage+account00=="

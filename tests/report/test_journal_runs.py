@@ -7,8 +7,8 @@ import time
 from driving import child, cli, python, until, variables
 
 from reef_azbatch import Executor, Exited, LaunchFailed, Lost
-from reef_azbatch.report.reader import read_journal
-from reef_azbatch.report.usage import measure
+from reef_azbatch.journal.reader import read_journal
+from reef_azbatch.journal.usage import measure
 
 
 def only_journal(folder):

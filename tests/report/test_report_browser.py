@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from reef_azbatch.report.page import render
-from reef_azbatch.report.reader import read_journal
+from reef_azbatch.journal.page import render
+from reef_azbatch.journal.reader import read_journal
 
 pytestmark = pytest.mark.slow
 ISOLATE = ["unshare", "--map-root-user", "--net"]

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from driving import cli
 
-from reef_azbatch.driver.journal_format import SUFFIX
-from reef_azbatch.report.reader import read_journal
+from reef_azbatch.journal.reader import read_journal
+from reef_azbatch.journal.records import SUFFIX
 
 VERSION_1 = Path(__file__).with_name(f"version-1{SUFFIX}")
 

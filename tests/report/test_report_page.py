@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from reef_azbatch import Settings
-from reef_azbatch.driver.journal_format import SUFFIX
 from reef_azbatch.errors import BadInput
-from reef_azbatch.report.page import render
-from reef_azbatch.report.reader import find_journal, read_journal
-from reef_azbatch.report.usage import measure
+from reef_azbatch.journal.page import render
+from reef_azbatch.journal.reader import find_journal, read_journal
+from reef_azbatch.journal.records import SUFFIX
+from reef_azbatch.journal.usage import measure
 
 # From a real run. Never write it again: every later version must go on reading it.
 VERSION_1 = Path(__file__).with_name(f"version-1{SUFFIX}")

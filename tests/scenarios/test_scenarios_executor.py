@@ -51,7 +51,7 @@ def test_a_call_that_takes_over_the_alarm_is_still_timed_out(batch_emulator):
 
 @pytest.mark.parametrize("kind", ["Executor", pytest.param("Evaluator", marks=pytest.mark.slow)])
 def test_cancelling_a_thousand_futures_takes_a_few_round_trips(batch_emulator, start, monkeypatch, kind):
-    from reef_azbatch.driver.channel import Channel
+    from reef_azbatch.driver.link.channel import Channel
 
     with slow_link(0.05) as link:
         if kind == "Executor":

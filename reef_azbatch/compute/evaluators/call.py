@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from reef_azbatch.compute.evaluators.light_future import LightFuture
 from reef_azbatch.compute.evaluators.messages import Messages
-from reef_azbatch.core.events import Posted
-from reef_azbatch.driver.forks import refuse_in_fork
+from reef_azbatch.driver.events import Posted
+from reef_azbatch.driver.loop.forks import refuse_in_fork
 from reef_azbatch.errors import BadInput, RemoteError, RemoteTraceback
 from reef_azbatch.protocol import by_value, values
 from reef_azbatch.protocol.calls import Body, Kind
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from reef_azbatch.compute.evaluators.resolver import Resolver
     from reef_azbatch.compute.evaluators.worker import Worker
     from reef_azbatch.compute.snapshots.snapshots import Snapshot
-    from reef_azbatch.driver.event_stream import Promise
+    from reef_azbatch.driver.event_queue import Promise
     from reef_azbatch.driver.file_scan import Scanned
 
 T = TypeVar("T")

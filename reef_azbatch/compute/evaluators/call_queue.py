@@ -12,8 +12,8 @@ from reef_azbatch.compute.evaluators.call import Call, CallEnded, Needs, Work
 from reef_azbatch.compute.evaluators.resolver import Resolver
 from reef_azbatch.compute.evaluators.worker import Ending, Worker
 from reef_azbatch.compute.snapshots.snapshots import Snapshots
-from reef_azbatch.driver.forks import refuse_in_fork
 from reef_azbatch.driver.launch_spec import LaunchOptions
+from reef_azbatch.driver.loop.forks import refuse_in_fork
 from reef_azbatch.errors import BadInput, CallStopped, ContextUnavailable, LaunchCancelled
 from reef_azbatch.protocol.calls import Kind
 from reef_azbatch.protocol.contract import MOST_TICKETS

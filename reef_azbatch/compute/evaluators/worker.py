@@ -19,11 +19,11 @@ from reef_azbatch.compute.evaluators.call import Call, CallMessage, CallProgress
 from reef_azbatch.compute.evaluators.messages import Messages
 from reef_azbatch.compute.evaluators.printer import Printer
 from reef_azbatch.compute.snapshots.deliveries import Deliveries
-from reef_azbatch.core.events import EndReason, Exited
-from reef_azbatch.driver.channel import Channel
+from reef_azbatch.core.notices import EndReason
 from reef_azbatch.driver.container import Container
-from reef_azbatch.driver.journal_meter import Meter
+from reef_azbatch.driver.events import Exited
 from reef_azbatch.driver.launch_spec import LaunchOptions
+from reef_azbatch.driver.link.channel import Channel
 from reef_azbatch.errors import (
     CallStopped,
     CallSuspended,
@@ -32,6 +32,7 @@ from reef_azbatch.errors import (
     PythonMismatch,
     ReefError,
 )
+from reef_azbatch.journal.meter import Meter
 from reef_azbatch.protocol.calls import EXIT_PYTHON_MISMATCH, WORK, Body, Decoder, Kind, header
 from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
 

@@ -22,7 +22,7 @@ from reef_azbatch.compute.executor.scheduler import Scheduler
 from reef_azbatch.compute.executor.supervisor import Supervisor
 from reef_azbatch.compute.snapshots.snapshots import Captured, Snapshots
 from reef_azbatch.driver.file_scan import Files, Scanned, scan
-from reef_azbatch.driver.forks import in_fork, refuse_in_fork
+from reef_azbatch.driver.loop.forks import in_fork, refuse_in_fork
 from reef_azbatch.driver.manager import ResourceManager, check_size
 from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol.calls import Kind

@@ -21,8 +21,8 @@ from reef_azbatch.compute.evaluators.worker import Ending, Worker
 from reef_azbatch.compute.executor.lane import Lane
 from reef_azbatch.compute.executor.seat import Seat, goes_alone
 from reef_azbatch.compute.snapshots.snapshots import Snapshots
-from reef_azbatch.core.events import Exited
 from reef_azbatch.driver.container import Container
+from reef_azbatch.driver.events import Exited
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.output import Output
 from reef_azbatch.errors import (

@@ -11,8 +11,9 @@ from reef_azbatch.compute import wait_notices
 from reef_azbatch.compute.evaluators.light_future import release_interrupted
 from reef_azbatch.compute.executor.budget import Budget
 from reef_azbatch.compute.executor.scheduler import Scheduler
-from reef_azbatch.core.events import Event, EvictionNotice, LaunchFailed, Waiting, WaitReason
+from reef_azbatch.core.notices import WaitReason
 from reef_azbatch.driver import exit_hooks
+from reef_azbatch.driver.events import Event, EvictionNotice, LaunchFailed, Waiting
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import JobEnded, LaunchCancelled, ReefError
 

@@ -12,9 +12,9 @@ from reef_azbatch.compute.sweeps.description import Description
 from reef_azbatch.compute.sweeps.folder import ITEMS, ResultsFolder, saving
 from reef_azbatch.compute.sweeps.items import ItemList
 from reef_azbatch.compute.sweeps.store import Store, StoredTry, for_each
-from reef_azbatch.driver.journal_format import SUBMITTED_FOLDER, SUFFIX
 from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.jobs import records
+from reef_azbatch.journal.records import SUBMITTED_FOLDER, SUFFIX
 
 
 @dataclass(frozen=True)

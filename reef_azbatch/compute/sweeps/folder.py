@@ -20,8 +20,8 @@ from reef_azbatch.compute.sweeps.description import (
 from reef_azbatch.compute.sweeps.items import ItemList
 from reef_azbatch.compute.sweeps.ledger import Entry, Ledger, Shelf
 from reef_azbatch.driver.folder_contents import SWEEP_FOLDER, SWEEP_LOCK
-from reef_azbatch.driver.journal_format import SUBMITTED_FOLDER
 from reef_azbatch.errors import BadInput, ReefError
+from reef_azbatch.journal.records import SUBMITTED_FOLDER
 
 DESCRIPTION, ITEMS, PRINTED, WORK = "sweep.json", "items.jsonl", "printed", "work"
 _FOLDERS = (*(shelf.value for shelf in Shelf), SUBMITTED_FOLDER)

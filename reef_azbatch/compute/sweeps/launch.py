@@ -4,7 +4,7 @@ import io
 import sys
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,15 +65,6 @@ def settings_to_keep(settings: Settings) -> dict[str, str]:
     variables = settings.to_environment()
     names = (item.name for item in fields(settings) if item.name not in _NOT_KEPT)
     return {name: variables[variable_of(name)] for name in names if variable_of(name) in variables}
-
-
-def without_pool(settings: Settings) -> Settings:
-    """Undoes the stand-in pool of settings that were loaded only for looking."""
-    if settings.pool_id != "unused":
-        return settings
-    copy = replace(settings)
-    object.__setattr__(copy, "pool_id", None)  # Not valid by itself, and read only by `settings_with`.
-    return copy
 
 
 def pack_inputs(

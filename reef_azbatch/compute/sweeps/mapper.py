@@ -17,11 +17,11 @@ from reef_azbatch.compute.sweeps.ledger import Shelf
 from reef_azbatch.compute.sweeps.plan import Plan
 from reef_azbatch.compute.sweeps.recorder import Outcome, Recorder, Try
 from reef_azbatch.compute.sweeps.template import MARK, fill
-from reef_azbatch.core.events import (
+from reef_azbatch.core.notices import Cause, EndReason
+from reef_azbatch.driver.container import Container
+from reef_azbatch.driver.events import (
     Allocated,
     AllocationFailed,
-    Cause,
-    EndReason,
     Event,
     EvictionNotice,
     Exited,
@@ -31,7 +31,6 @@ from reef_azbatch.core.events import (
     Started,
     Waiting,
 )
-from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.driver.process import Process
 from reef_azbatch.errors import (

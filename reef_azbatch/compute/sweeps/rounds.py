@@ -81,7 +81,7 @@ def resume(
                 f"The function of sweep {id} was pickled by Python {record.python}, and nodes get the Python "
                 f"of whoever resumes it, which is {launch.PYTHON}. Resume it with Python {record.python}."
             )
-        settings = record.settings_with(launch.without_pool(given))
+        settings = record.settings_with(given)
         kept = launch.settings_to_keep(settings)
         for name in IMAGE_SETTINGS if has_results else ():
             if kept.get(name) != record.settings.get(name):

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from reef_azbatch.cloud.blobs import Blob, Blobs, input_blob
 from reef_azbatch.cloud.task_options import TaskCommand
-from reef_azbatch.driver import forks
 from reef_azbatch.driver.bootstrap.local_files import module_members
 from reef_azbatch.driver.bootstrap.parcels import Parcels
 from reef_azbatch.driver.bootstrap.reporting import with_report
 from reef_azbatch.driver.bootstrap.shipment import VARIABLE, Handover, Shipment, fingerprint, ship
+from reef_azbatch.driver.loop import forks
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap.plan import (
     BUILDER,
@@ -97,11 +97,8 @@ class Bootstrap:
         return command
 
     def _builds(self) -> bool:
-        settings = self._settings
-        if settings.bootstrap is not None:
-            return settings.bootstrap
         inherited = self._handover is not None and self._handover.shipment is not None
-        return not settings.on_loopback or bool(settings.requirements) or inherited
+        return self._settings.is_built_on_nodes or (inherited and self._settings.bootstrap is None)
 
     def _refuse_what_has_no_effect(self) -> None:
         settings = self._settings

@@ -1,0 +1,1 @@
+"""Carries out the state machine's effects on Batch: the job, its tasks and its pool."""

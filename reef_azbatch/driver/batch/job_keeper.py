@@ -1,0 +1,79 @@
+"""Creates the job, keeps moving its lease ahead, and ends it."""
+
+import asyncio
+import math
+
+from reef_azbatch.cloud.calls import persist
+from reef_azbatch.cloud.head_task import head_task
+from reef_azbatch.cloud.jobs import Jobs
+from reef_azbatch.cloud.lease import renew_for_ever
+from reef_azbatch.cloud.placement import Head, Placement
+from reef_azbatch.cloud.task_options import TaskCommand
+from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors
+from reef_azbatch.errors import PassingError, ServiceError
+from reef_azbatch.settings import Settings
+from reef_azbatch.units import format_seconds
+
+
+class JobKeeper:
+    def __init__(self, loop: JobLoop, jobs: Jobs, placement: Placement, settings: Settings) -> None:
+        self._loop = loop
+        self._jobs = jobs
+        self._placement = placement
+        self._settings = settings
+        self._errors = ServiceErrors(loop, "creating the job")
+        self._head: TaskCommand | None = None
+        self._attempt: asyncio.Task[None] | None = None
+        self._keeping: asyncio.Task[None] | None = None
+        self.created = asyncio.Event()
+
+    async def start(self, head: TaskCommand | None) -> None:
+        """Raises if Batch refuses the job. After a passing failure, creation goes on in the background."""
+        self._head = head
+        try:
+            await self._try_to_create()
+        except PassingError as error:
+            self._keeping = self._loop.spawn(self._keep(error))
+        else:
+            self._keeping = self._loop.spawn(self._keep(None))
+
+    async def end(self) -> None:
+        if self._attempt is None:
+            return
+        if self._keeping:
+            self._keeping.cancel()
+        patience = self._settings.service_timeout
+        # A create that is still on its way could land after the terminate.
+        await asyncio.wait([self._attempt], timeout=patience)
+        try:
+            if self.created.is_set() or await self._jobs.is_ours(patience=patience):
+                await self._jobs.terminate(patience=patience)
+        except ServiceError as error:
+            lease = self._settings.lease
+            backstop = (
+                "It has no lease, so it"
+                if lease == math.inf
+                else f"Its lease ends it within {format_seconds(lease)}; until then it"
+            )
+            raise ServiceError(
+                f"{error} {backstop} may be billing. To end it: az batch job stop --job-id {self._jobs.id}",
+                error.status,
+                error.code,
+            ) from None
+
+    async def _try_to_create(self) -> None:
+        head = head_task(self._settings, Head.GATEWAY.value, self._head) if self._head else None
+        self._attempt = asyncio.create_task(
+            self._jobs.create(self._placement.pool_info, self._settings.lease, head)
+        )
+        await asyncio.shield(self._attempt)
+        self.created.set()
+
+    async def _keep(self, failure: PassingError | None) -> None:
+        if failure:
+            self._errors.note(failure)
+            await asyncio.sleep(failure.retry_after)
+            await persist(self._try_to_create, on_trouble=self._errors.note)
+            self._errors.clear()
+        if self._settings.lease != math.inf:
+            await renew_for_ever(self._jobs, self._settings.lease)

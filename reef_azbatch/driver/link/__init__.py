@@ -1,0 +1,1 @@
+"""The link to the shims: their server, the gateway, and forwarded ports."""

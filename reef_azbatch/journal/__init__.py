@@ -1,0 +1,1 @@
+"""A run's journal: writing it, reading it, and the report that is made from it."""

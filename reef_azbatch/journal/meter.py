@@ -1,0 +1,99 @@
+"""When a container is busy, measured so that the path of a call pays only for appending a time."""
+
+import operator
+import time
+
+from reef_azbatch.journal.records import Step
+
+# With more changes than this between two readings, only their mean is kept.
+MOST_EDGES = 8
+
+
+class Meter:
+    """The work of one evaluator, or of a container's ordinary processes.
+
+    One thread at a time calls `set`, and another may call `take` meanwhile. The journal looks for a
+    `meter` on the listener of each launch's channel.
+    """
+
+    def __init__(self) -> None:
+        self.busy = False
+        self.calls = 0
+        self.raised = 0
+        self._edges: list[float] = []
+        self._busy_when_taken = False
+
+    def set(self, busy: bool) -> None:
+        if busy is not self.busy:
+            self.busy = busy
+            self._edges.append(time.time())
+
+    def take(self, since: float) -> list[float]:
+        """The times at which work began and ended, by turns, from `since`, which was the last reading."""
+        edges = self._edges[:]
+        del self._edges[: len(edges)]
+        if self._busy_when_taken:
+            edges.insert(0, since)
+        self._busy_when_taken = len(edges) % 2 == 1
+        return edges
+
+
+class Gauge:
+    """Turns the meters of one container into the steps of its load."""
+
+    def __init__(self) -> None:
+        self.processes: set[str] = set()
+        self.evaluators: dict[str, Meter] = {}
+        self._launches = Meter()
+        self._ended: list[Meter] = []
+        self._level = 0.0
+
+    @property
+    def can_change(self) -> bool:
+        """Whether the next reading may differ, even if no process starts or ends."""
+        return bool(self.evaluators) or self._level != self._launches.busy
+
+    def start(self, process_id: str, meter: Meter | None) -> None:
+        if meter:
+            self.evaluators[process_id] = meter
+        else:
+            self.processes.add(process_id)
+            self._launches.set(True)
+
+    def end(self, process_id: str) -> None:
+        self.processes.discard(process_id)
+        self._launches.set(bool(self.processes))
+        if meter := self.evaluators.pop(process_id, None):
+            meter.set(False)
+            self._ended.append(meter)
+
+    def read(self, since: float, now: float, origin: float) -> list[Step]:
+        """The changes of load between two times, counted from `origin`."""
+        meters = (self._launches, *self.evaluators.values(), *self._ended)
+        self._ended = []
+        edges = _union([edges for meter in meters if (edges := meter.take(since))])
+        if len(edges) > MOST_EDGES and now > since:
+            busy = sum(map(operator.sub, [*edges[1::2], now], edges[::2]))
+            start = max(since, edges[0])
+            levels = {since: 0.0, start: min(1.0, max(0.0, round(busy / max(now - start, 1e-6), 3)))}
+        else:
+            levels = {since: 0.0}
+            for index, edge in enumerate(edges):
+                levels[min(now, max(since, edge))] = 1.0 - index % 2
+        steps = []
+        for at, level in levels.items():
+            if level != self._level:
+                self._level = level
+                steps.append((round(at - origin, 3), level))
+        return steps
+
+
+def _union(sources: list[list[float]]) -> list[float]:
+    if len(sources) == 1:
+        return sources[0]
+    merged, depth = [], 0
+    for at, ends in sorted((at, index % 2) for edges in sources for index, at in enumerate(edges)):
+        depth += -1 if ends else 1
+        if depth == 1 - ends:
+            merged.append(at)
+    return merged

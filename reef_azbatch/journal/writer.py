@@ -1,0 +1,297 @@
+"""Turns what happens in a job into the records of its journal, and hands them over once a second.
+
+All of this runs on the driver's loop, so it only builds small dicts; `JournalFile` does the rest.
+"""
+
+import asyncio
+import functools
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, Protocol
+
+from reef_azbatch.cloud.placement import Placement
+from reef_azbatch.core import inputs, notices
+from reef_azbatch.core.views import NodeState, TaskState
+from reef_azbatch.errors import LaunchCancelled
+from reef_azbatch.journal.file import JournalFile
+from reef_azbatch.journal.meter import Gauge, Meter
+from reef_azbatch.journal.privacy import Censor, program_name, without_arguments
+from reef_azbatch.journal.records import FORMAT, MARK, Record, journal_folder
+from reef_azbatch.protocol.contract import MATCHED_NOTHING
+from reef_azbatch.settings import Settings
+
+FLUSH_SECONDS = 1.0
+CLOSE_SECONDS = 5.0
+# Records of these kinds stop at these numbers. The totals go on, and say how many were left out.
+MOST_RECORDS = {"started": 10_000, "exited": 10_000, "failed": 1000, "waiting": 500}
+# Half of the room for failures is saved for kinds that are still rare.
+RARE = 5
+
+P = ParamSpec("P")
+
+
+class Launch(Protocol):
+    """What the journal needs to know of a process."""
+
+    @property
+    def command(self) -> Sequence[str]: ...
+    @property
+    def env(self) -> Mapping[bytes, bytes]: ...
+    @property
+    def meter(self) -> Meter | None: ...
+
+
+def _harmless(method: Callable[Concatenate["Journal", P], None]) -> Callable[Concatenate["Journal", P], None]:
+    """A fault here must not end the job."""
+
+    @functools.wraps(method)
+    def guarded(self: "Journal", /, *arguments: P.args, **options: P.kwargs) -> None:
+        try:
+            method(self, *arguments, **options)
+        except Exception as error:
+            if self._file:
+                self._file.give_up(repr(error))
+
+    return guarded
+
+
+class Journal:
+    """When switched off it still reads the meters, which would otherwise fill up, but has no file."""
+
+    def __init__(
+        self, settings: Settings, job_id: str, placement: Placement, env: Mapping[bytes, bytes]
+    ) -> None:
+        self._settings = settings
+        self._job_id = job_id
+        self._placement = placement
+        self._censor = Censor(settings, env)
+        self.failure: Exception | None = None  # Why the job ended, if it did so by itself.
+        self._file: JournalFile | None = None
+        self._origin = self._read_at = time.time()
+        self._records: list[Record] = []
+        self._totals: Counter[str] = Counter()
+        self._seen: Counter[str] = Counter()
+        self._omitted: Counter[str] = Counter()
+        self._failure_kinds: Counter[tuple[str, str]] = Counter()
+        self._gauges: dict[str, Gauge] = {}
+        self._node_of: dict[str, str] = {}
+        self._changing: set[str] = set()
+        self._not_seen_running: set[str] = set()
+        self._nodes: dict[str, bool] = {}  # Those that bill, in the job's own pool, and whether each is spot.
+        self._head: str | None = None
+
+    @_harmless
+    def open(self) -> None:
+        self._ticking = asyncio.create_task(self._tick())
+        settings, placement = self._settings, self._placement
+        if settings.journal:
+            self._file = JournalFile(lambda: journal_folder(settings), self._job_id)
+        self._add(
+            "opened",
+            journal=MARK,
+            format=FORMAT,
+            job=self._job_id,
+            time=round(self._origin, 3),
+            program=program_name(sys.argv[0] if sys.argv else ""),
+            emulated=settings.on_loopback,
+            pool=settings.pool_id or settings.pool_name,
+            owned=placement.owned,
+            vm_size=placement.shape.vm_size,
+            slots=placement.shape.slots_per_node,
+            head=placement.head and placement.head.value,
+        )
+        self._flush()
+
+    async def close(self) -> None:
+        self._ticking.cancel()
+        self._flush()
+        if file := self._file:
+            self._add("ended", error=self.failure and self._censor(str(self.failure)))
+            file.write(self._records)
+            file.close()
+            # Not `to_thread`, which is refused while the interpreter exits.
+            deadline = time.monotonic() + CLOSE_SECONDS
+            while file.thread.is_alive() and time.monotonic() < deadline:
+                await asyncio.sleep(0.002)
+            if file.thread.is_alive():
+                file.give_up("the disk does not keep up")
+
+    @_harmless
+    def note_input(self, happened: inputs.Input) -> None:
+        if isinstance(happened, inputs.Requested):
+            ids, share = list(happened.container_ids), happened.share
+            self._not_seen_running.update(ids)
+            self._add("requested", containers=ids, cores=share.size.cores, slots=share.slots)
+        elif isinstance(happened, inputs.Polled):
+            for task in happened.tasks:
+                if task.state is TaskState.RUNNING and task.id in self._not_seen_running:
+                    self._not_seen_running.remove(task.id)
+                    # A poll is late by seconds, so Batch's own time is the better one.
+                    self._add("starting", container=task.id, since=round(task.changed_at - self._origin, 3))
+        elif isinstance(happened, inputs.PoolRead) and happened.view:
+            gone = (NodeState.PREEMPTED, NodeState.GONE)
+            up = {node.id: node.spot for node in happened.view.nodes if node.state not in gone}
+            self._change_nodes(up, self._nodes.keys() - up.keys())
+        elif isinstance(happened, inputs.RouteChanged) and happened.head_node not in (None, self._head):
+            self._head = happened.head_node
+            self._add("head", node=self._head)
+
+    @_harmless
+    def note(self, notice: notices.Notice) -> None:
+        match notice:
+            case notices.Allocated(id, node):
+                self._gauges[id], self._node_of[id] = Gauge(), node.id
+                self._change_nodes({node.id: node.spot}, ())
+                self._add("allocated", container=id, node=node.id, spot=node.spot)
+            case notices.Waiting(_, count, reason, message):
+                text = self._censor(message)
+                self._add(
+                    "waiting", count=count, reason=reason.value, trouble=reason.is_trouble, message=text
+                )
+            case notices.EvictionNotice(id, seconds):
+                self._add("eviction_notice", container=id, seconds=round(seconds, 3))
+            case notices.Released(id, idle):
+                self._note_last("released", id, idle=idle)
+            case notices.AllocationFailed(id, error):
+                self._note_last("allocation_failed", id, message=self._explain(str(error)))
+            case notices.Lost(id, cause, message):
+                node_id = self._node_of[id]
+                self._note_last("lost", id, cause=cause.value, message=self._explain(message))
+                if cause is notices.Cause.PREEMPTED:
+                    self._change_nodes({}, [node_id])
+
+    @_harmless
+    def note_process(self, notice: notices.ProcessNotice, launch: Launch) -> None:
+        match notice:
+            case notices.Started(id, process_id):
+                self._totals["processes"] += 1
+                self._gauges[id].start(process_id, launch.meter)
+                self._changing.add(id)
+                self._add(
+                    "started", container=id, process=process_id, program=program_name(launch.command[0])
+                )
+            case notices.Exited(id, process_id, exit):
+                # An evaluator that ends under a call has failed, whatever its code.
+                in_call = launch.meter is not None and launch.meter.busy
+                self._end_process(id, process_id)
+                self._add(
+                    "exited", container=id, process=process_id, code=exit.exit_code, reason=exit.reason.value
+                )
+                if _ended_badly(exit, in_call=in_call):
+                    self._totals["failures"] += 1
+                    what = f"{exit.message} during a call" if in_call else exit.message
+                    self._note_failure(notice, launch, what, exit.stderr_tail)
+            case notices.LaunchFailed(error=error) if not isinstance(error, LaunchCancelled):
+                self._totals["failures"] += 1
+                name, text = without_arguments(launch.command[0], str(error))
+                self._note_failure(notice, launch, "could not be started", text, name)
+
+    @_harmless
+    def note_lost_outputs(self, notice: notices.Exited, launch: Launch) -> None:
+        errors = list(notice.exit.output_errors)
+        if not notice.exit.finished_with_zero:
+            # It never got to write them. Else one bad rank would make a failure of each stopped peer.
+            errors = [error for error in errors if not error.endswith(MATCHED_NOTHING)]
+        if not errors:
+            return
+        if not _ended_badly(notice.exit):  # Else it has been counted.
+            self._totals["failures"] += 1
+        self._note_failure(notice, launch, "had outputs that did not arrive", "\n".join(errors))
+
+    def _note_failure(
+        self, notice: notices.ProcessNotice, launch: Launch, what: str, detail: str, name: str | None = None
+    ) -> None:
+        if launch.meter:
+            name = "evaluator"
+        elif name is None:
+            name = program_name(launch.command[0])
+        kept, most = self._seen["failed"], MOST_RECORDS["failed"]
+        if kept >= most or (kept >= most // 2 and self._failure_kinds[name, what] >= RARE):
+            self._omitted["failed"] += 1
+            return
+        self._failure_kinds[name, what] += 1
+        self._add(
+            "failed",
+            container=notice.container_id,
+            process=notice.process_id,
+            program=name,
+            message=self._censor(what, launch.env),
+            detail=self._censor(detail, launch.env),
+        )
+
+    def _explain(self, message: str) -> str:
+        """Thousands of containers may end with the same long message."""
+        self._seen["explained"] += 1
+        text = self._censor(message)
+        return (
+            text
+            if self._seen["explained"] <= MOST_RECORDS["failed"] or len(text) <= 120
+            else text[:120] + " [...]"
+        )
+
+    def _end_process(self, container_id: str, process_id: str) -> None:
+        gauge = self._gauges[container_id]
+        if meter := gauge.evaluators.get(process_id):
+            self._totals.update(calls=meter.calls, raised=meter.raised)
+        gauge.end(process_id)
+        self._changing.add(container_id)
+
+    def _note_last(self, kind: str, container_id: str, **fields: Any) -> None:
+        self._not_seen_running.discard(container_id)
+        if gauge := self._gauges.get(container_id):
+            for process_id in (*gauge.processes, *gauge.evaluators):
+                self._end_process(container_id, process_id)
+            self._read_gauges([container_id], time.time())
+            self._changing.discard(container_id)
+            del self._gauges[container_id], self._node_of[container_id]
+        self._add(kind, container=container_id, **fields)
+
+    def _change_nodes(self, up: dict[str, bool], down: Iterable[str]) -> None:
+        up = {id: spot for id, spot in up.items() if id not in self._nodes}
+        down = sorted(id for id in down if id in self._nodes)
+        if self._placement.owned and (up or down):
+            self._nodes.update(up)
+            for id in down:
+                del self._nodes[id]
+            self._add("nodes", up=up, down=down)
+
+    def _add(self, kind: str, **fields: Any) -> None:
+        if most := MOST_RECORDS.get(kind):
+            if self._seen[kind] >= most:
+                self._omitted[kind] += 1
+                return
+            self._seen[kind] += 1
+        self._records.append({"t": round(time.time() - self._origin, 3), "event": kind, **fields})
+
+    def _read_gauges(self, ids: Iterable[str], now: float) -> None:
+        steps = {id: read for id in ids if (read := self._gauges[id].read(self._read_at, now, self._origin))}
+        if steps:
+            self._add("load", steps=steps)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(FLUSH_SECONDS)
+            self._flush()
+
+    @_harmless
+    def _flush(self) -> None:
+        now = time.time()
+        self._read_gauges(self._changing, now)
+        self._read_at = now
+        self._changing = {id for id in self._changing if self._gauges[id].can_change}
+        totals = self._totals.copy()
+        for id in self._changing:
+            for meter in self._gauges[id].evaluators.values():
+                totals["calls"] += meter.calls
+                totals["raised"] += meter.raised
+        # Even if nothing has changed, since after a crash it tells how long the driver lived.
+        self._add("totals", **totals, omitted=dict(self._omitted))
+        records, self._records = self._records, []
+        if self._file:
+            self._file.write(records)
+
+
+def _ended_badly(exit: notices.Exit, *, in_call: bool = False) -> bool:
+    return (in_call or not exit.finished_with_zero) and exit.reason is not notices.EndReason.STOPPED

@@ -1,1 +1,0 @@
-"""Turns a driver's journal into one self-contained HTML page."""

@@ -1,0 +1,195 @@
+"""Every setting and its default, in the groups that the library passes around."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from reef_azbatch.errors import SettingsError
+from reef_azbatch.settings import sources
+from reef_azbatch.settings.parsers import (
+    is_loopback,
+    one_of,
+    parse_address,
+    parse_batch_id,
+    parse_credential,
+    parse_endpoint,
+    parse_flag,
+    parse_key,
+    parse_list,
+    parse_packages,
+    parse_path,
+    parse_script,
+    parse_source,
+    parse_subnet_id,
+    parse_switched_path,
+    parse_text,
+)
+from reef_azbatch.units import GIB, parse_count, parse_limit, parse_seconds, parse_size
+
+# These describe a new pool, so they cannot go with `pool_id`.
+POOL_DESCRIPTION = (
+    *("vm_size", "max_nodes", "spot", "inter_node", "pool_name"),
+    *("subnet_id", "image", "start_task", "gateway_source"),
+)
+
+
+def _setting(
+    default: Any, parse: Callable[[Any, str], Any], *, secret: bool = False, remote: bool = False
+) -> Any:
+    """`remote` settings mean nothing without the account, so `Settings.local` leaves them out."""
+    return field(default=default, repr=not secret, metadata={"parse": parse, "remote": remote})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Account:
+    """Where Batch and storage are, and how to sign in."""
+
+    endpoint: str | None = _setting(None, parse_endpoint, remote=True)
+    account: str | None = _setting(None, parse_text, remote=True)
+    access_key: str | None = _setting(None, parse_key, secret=True, remote=True)
+    storage_connection_string: str | None = _setting(None, parse_text, secret=True, remote=True)
+    entra: bool = _setting(False, parse_flag, remote=True)
+    credential: Any = _setting(None, parse_credential, secret=True, remote=True)
+    managed_identity: str | None = _setting(None, parse_text, remote=True)
+    storage_url: str | None = _setting(None, parse_endpoint, remote=True)
+    ca_file: Path | None = _setting(None, parse_path, remote=True)
+    service_timeout: float = _setting(30.0, parse_seconds)
+
+    @property
+    def embedded(self) -> bool:
+        """Whether no account is named, so that the embedded emulator serves."""
+        return self.endpoint is None
+
+    @property
+    def on_loopback(self) -> bool:
+        """Whether the nodes are emulated on this machine."""
+        return self.endpoint is None or is_loopback(urlsplit(self.endpoint).hostname or "")
+
+    @property
+    def uses_entra(self) -> bool:
+        return self.entra or self.credential is not None or self.managed_identity is not None
+
+    def _check_account(self, implied_by: list[str]) -> None:
+        needed = ["endpoint", "storage_url"] if self.uses_entra else list(sources.ACCOUNT_VARIABLES)
+        if self.storage_connection_string and "storage_url" in needed:
+            needed.remove("storage_url")
+        missing = [name for name in needed if getattr(self, name) is None]
+        naming = (*sources.ACCOUNT_VARIABLES, "entra", "credential", "managed_identity", "storage_url")
+        if missing and (given := _given(self, naming) + implied_by):
+            or_entra = " (or entra = true, to sign in without keys)" if "access_key" in missing else ""
+            raise SettingsError(
+                f"Half an account is named: there is {with_variables(given)}, but no "
+                f"{with_variables(missing)}. Set the rest{or_entra}, or run on this machine with "
+                "--local or Settings.local()."
+            )
+        if self.ca_file and not self.ca_file.is_file():
+            raise SettingsError(f"The setting ca_file names {self.ca_file}, which is not a file.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolSpec:
+    """An existing pool, or one that is to be made."""
+
+    pool_id: str | None = _setting(None, parse_batch_id, remote=True)
+    vm_size: str | None = _setting(None, parse_text)
+    max_nodes: int | None = _setting(None, parse_count)
+    spot: bool | None = _setting(None, parse_flag)
+    inter_node: bool | None = _setting(None, parse_flag)
+    pool_name: str | None = _setting(None, parse_batch_id, remote=True)
+    subnet_id: str | None = _setting(None, parse_subnet_id, remote=True)
+    image: str | None = _setting(None, parse_text, remote=True)
+    start_task: str | None = _setting(None, parse_script, secret=True, remote=True)
+    gateway_source: str | None = _setting(None, parse_source, remote=True)
+    node_cores: int | None = _setting(None, partial(parse_count, most=4096))
+    node_memory: int | None = _setting(None, parse_size)
+    node_gpus: int | None = _setting(None, partial(parse_count, least=0, most=64))
+    resize_delay: float | None = _setting(None, partial(parse_seconds, zero=True))
+
+    def _check_pool(self) -> None:
+        if self.pool_id and (described := _given(self, POOL_DESCRIPTION)):
+            raise SettingsError(
+                f"pool_id names an existing pool, which is never changed, but {', '.join(described)} would "
+                "describe a new one. Keep one or the other."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    """What a task finds on its node."""
+
+    # A requirement may hold the password of a private index.
+    requirements: tuple[str, ...] = _setting((), parse_list, secret=True)
+    modules: tuple[str, ...] = _setting((), parse_list)
+    bootstrap: bool | None = _setting(None, parse_flag)
+    node_python: str | None = _setting(None, parse_text, remote=True)
+    shim_command: str | None = _setting(None, parse_text, remote=True)
+    docker_image: str | None = _setting(None, parse_text, remote=True)
+    docker_options: str | None = _setting(None, parse_text, remote=True)
+    docker_username: str | None = _setting(None, parse_text, remote=True)
+    docker_password: str | None = _setting(None, parse_text, secret=True, remote=True)
+    docker_identity: str | None = _setting(None, parse_text, remote=True)
+    application_packages: tuple[str, ...] = _setting((), parse_packages, remote=True)
+    user: str | None = _setting(None, parse_text, remote=True)
+    preparation_command: str | None = _setting(None, parse_script, secret=True, remote=True)
+    release_command: str | None = _setting(None, parse_script, secret=True, remote=True)
+    task_retention: float = _setting(3600.0, partial(parse_seconds, least=1))
+    cache_size: int = _setting(10 * GIB, parse_size)
+
+    @property
+    def is_built_on_nodes(self) -> bool:
+        """Otherwise nodes use a Python that is there, which on the emulator is the driver's own."""
+        return bool(self.requirements) if self.bootstrap is None else self.bootstrap
+
+    def _check_environment(self) -> None:
+        docker = _given(self, ("docker_options", "docker_username", "docker_password", "docker_identity"))
+        if docker and not self.docker_image:
+            raise SettingsError(f"{docker[0]} is set, but docker_image is not. Name the image.")
+        if bool(self.docker_username) != bool(self.docker_password):
+            raise SettingsError("docker_username and docker_password go together. Set both, or neither.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timeouts:
+    allocation_timeout: float = _setting(1800.0, parse_limit)
+    idle_timeout: float = _setting(600.0, parse_limit)
+    node_idle_timeout: float = _setting(120.0, parse_limit)
+    # Batch tells its time only to the second, and a renewal comes half a second after the last.
+    lease: float = _setting(1800.0, partial(parse_limit, least=2))
+    orphan_timeout: float = _setting(600.0, parse_seconds)
+    poll_interval: float = _setting(5.0, partial(parse_seconds, least=0.05))
+    heartbeat_interval: float = _setting(15.0, partial(parse_seconds, least=0.1))
+    shim_timeout: float = _setting(45.0, parse_seconds)
+    connect_timeout: float = _setting(60.0, partial(parse_seconds, least=1))
+    startup_timeout: float = _setting(600.0, partial(parse_seconds, least=1))
+    stop_grace: float = _setting(10.0, partial(parse_seconds, zero=True))
+
+    def _check_timeouts(self) -> None:
+        if not 2 * self.heartbeat_interval <= self.shim_timeout <= self.orphan_timeout:
+            raise SettingsError(
+                f"shim_timeout ({self.shim_timeout:g} s) must be at least {2 * self.heartbeat_interval:g} s, "
+                f"twice heartbeat_interval, and at most orphan_timeout ({self.orphan_timeout:g} s)."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriverSpec:
+    """Where the driver runs, how nodes reach it, and where it keeps what comes back."""
+
+    route: str = _setting("auto", one_of("auto", "direct", "gateway"), remote=True)
+    bind_address: str | None = _setting(None, parse_address, remote=True)
+    advertise_address: str | None = _setting(None, parse_address, remote=True)
+    in_job: str | None = _setting(None, parse_batch_id, remote=True)
+    results_dir: Path = _setting(Path("reef-results"), parse_path)
+    journal: Path | bool = _setting(True, parse_switched_path)
+    max_output: int = _setting(1 * GIB, parse_size)
+
+
+def _given(part: object, names: Iterable[str]) -> list[str]:
+    return [name for name in names if getattr(part, name)]
+
+
+def with_variables(names: Iterable[str]) -> str:
+    return ", ".join(f"{name} ({sources.variable_of(name)})" for name in names)
