@@ -138,7 +138,8 @@ class Bootstrap:
         if role is Role.RUNNER:
             environment[USER_PYTHON] = python
             # The originals, since a submitted driver outlives this process and its copies.
-            paths += map(os.path.dirname, self._module_paths)
+            named = list(map(Path, self._module_paths))
+            paths += [str(path.parent) for path in named if set(named).isdisjoint(path.parents)]
         if paths:
             environment["PYTHONPATH"] = os.pathsep.join(paths)
         return TaskCommand(f'"{python}" -m {role.value}', environment)

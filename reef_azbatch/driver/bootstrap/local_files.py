@@ -52,13 +52,11 @@ def module_members(items: Iterable[str], results_dir: Path) -> Members:
                 f"The setting modules names {item!r}, but there is no {path}. Give the path of a .py file "
                 "or of a package's folder."
             )
+        if packages := [other for other in paths.values() if other in path.parents]:
+            members |= contents(path, path.relative_to(min(packages).parent).as_posix())
+            continue
         name = path.name if path.is_dir() else path.name.removesuffix(".py")
-        importable = name.isidentifier() and (path.is_dir() or path.suffix == ".py")
-        if package := next((other for other in paths.values() if other in path.parents), None):
-            members |= contents(path, path.relative_to(package.parent).as_posix())
-            if not importable or path.name in (other.name for other in paths.values() if other != path):
-                continue
-        if not importable:
+        if not name.isidentifier() or not (path.is_dir() or path.suffix == ".py"):
             raise SettingsError(
                 f"The setting modules names {item!r}, which Python could not import by that name. Name a .py "
                 "file or a package's folder. Projects and wheels go in requirements, and data in files."
