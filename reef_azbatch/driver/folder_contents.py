@@ -20,7 +20,7 @@ from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol.archive import MAX_DEPTH
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import read_toml
-from reef_azbatch.settings.sources import FILE_NAME, FILES_READ, variable_of
+from reef_azbatch.settings.sources import FILE_NAME, FILES_READ, KEYS_LOADED, variable_of
 
 if TYPE_CHECKING:
     from reef_azbatch.driver.git_ignore import GitIgnore
@@ -51,8 +51,8 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 
 _SECRET = _any_of(
-    *(f"*{FILE_NAME}*", ".env", ".env[._-]*", ".envrc", ".envrc.*"),
-    *(".ssh", ".gnupg", ".aws", ".azure", ".netrc", ".pypirc", ".git-credentials"),
+    *(f"*{FILE_NAME}*", ".env", ".env[ 0-9._-]*", ".envrc", ".envrc.*", ".flaskenv", ".Renviron"),
+    *(".ssh", ".gnupg", ".aws", ".azure", ".netrc", ".pypirc", ".git-credentials", ".npmrc", ".pgpass"),
 )
 _SECRET_FILE = _any_of("*.env", "*.env.bak", "*.env.local", "*.env.old", "*.env.orig")
 _EXAMPLE = _any_of(*(f"*.env*[._-]{word}" for word in ("example", "sample", "template", "dist")))
@@ -60,8 +60,8 @@ _VERSION_CONTROL = _any_of(".git", ".hg", ".svn", ".bzr", ".jj")
 _LITTER = _any_of("__pycache__", ".DS_Store", ".ipynb_checkpoints", ".#*", "#*#", "*~", ".*.sw[a-p]")
 _LITTER_IN_CODE = _any_of("*.pyc", "*.egg-info", ".cache", ".*_cache", ".hypothesis", ".idea", ".vscode")
 _ENVIRONMENTS_IN_CODE = (".venv", ".tox", ".nox", "node_modules")
-# Only these are opened to see if they hold our settings, since a folder of data may have a million files.
-_MAY_BE_SETTINGS = re.compile(r"toml|settings|\.(conf|config|cfg|ini)$|^\.?[a-z_-]+$", re.IGNORECASE)
+# Only these are opened to see if they hold our settings or keys, since a folder may have a million files.
+_MAY_BE_SETTINGS = re.compile(r"toml|settings|\.(conf|config|cfg|ini|sh)$|^\.?[a-z_-]+$", re.IGNORECASE)
 _LARGEST_SETTINGS_FILE = 256 << 10
 _SETTINGS = {setting.name for setting in fields(Settings)}
 _SECRET_SETTINGS = {setting.name for setting in fields(Settings) if not setting.repr}
@@ -287,6 +287,8 @@ def _holds_settings(path: Path, status: os.stat_result) -> bool:
         return False
     try:
         content = path.read_bytes()
+        if any(key in content for key in tuple(KEYS_LOADED)):
+            return True
         table = read_toml(content.decode("utf-8-sig")) if _SECRET_SETTING.search(content) else {}
     except (OSError, ValueError):
         return False

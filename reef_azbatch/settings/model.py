@@ -135,6 +135,7 @@ class Settings:
             if value is not None or setting.default is not None:
                 parsed = sources.parse(_PARSERS, setting.name, value, f"Setting {setting.name}")
                 object.__setattr__(self, setting.name, parsed)
+        sources.remember_keys(self.access_key, self.storage_connection_string)
         self._check_account()
         self._check_pool()
         if not 2 * self.heartbeat_interval <= self.shim_timeout <= self.orphan_timeout:

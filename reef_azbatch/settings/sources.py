@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from reef_azbatch.settings.parsers import read_toml
 
 FILE_NAME = "reef-azbatch.toml"
 FILES_READ: set[Path] = set()  # So that none is shipped, whatever its name.
+KEYS_LOADED: set[bytes] = set()  # So that no script or other settings file is shipped with one.
 VARIABLE_PREFIX = "REEF_AZBATCH_"
 ACCOUNT_VARIABLES = {
     "endpoint": "AZURE_BATCH_ENDPOINT",
@@ -31,6 +33,11 @@ def parse(parsers: Parsers, name: str, value: object, label: str) -> Any:
         return parsers[name](value, label)
     except BadInput as error:
         raise SettingsError(str(error)) from None
+
+
+def remember_keys(access_key: str | None, connection_string: str | None) -> None:
+    keys = [access_key or "", *re.findall(r"(?i)AccountKey=([^;\s]+)", connection_string or "")]
+    KEYS_LOADED.update(os.fsencode(key) for key in keys if len(key) >= 16)  # A stand-in would match words.
 
 
 def from_arguments(parsers: Parsers, values: dict[str, Any]) -> dict[str, Any]:
