@@ -1,10 +1,12 @@
-"""What git would ignore in a folder, read from its files, so that git need not be installed."""
+"""What git would ignore in a folder. The patterns are read here, so that they hold without git."""
 
 import contextlib
+import os
 import re
+import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 
 from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
@@ -39,6 +41,8 @@ class GitIgnore:
 
     _path: str = ""  # From the repository's root, with a slash after it.
     _lines: tuple[_Line, ...] = ()  # The first that matches decides.
+    _tracked: frozenset[str] = frozenset()  # Files and the folders above them, from the root.
+    _only_tracked: bool = False  # The folder matches a pattern, and is entered for what git tracks in it.
 
     @classmethod
     def of_named(cls, folder: Path) -> "GitIgnore":
@@ -47,30 +51,63 @@ class GitIgnore:
         root = next((above for above in (real, *real.parents) if (above / ".git").exists()), None)
         # A project that was unpacked from an archive has its .gitignore, but no repository.
         root = root or (Path.cwd() if real.is_relative_to(Path.cwd()) else real)
-        found = cls()._with_files_of(root)
+        found = cls._of_root(root)
         for name in real.relative_to(root).parts:
-            found = found.enter(root := root / name)
-        if found.ignores("__init__.py", False) and found.ignores("pyproject.toml", False):
+            found = replace(found.enter(root := root / name), _only_tracked=False)
+        entries = (path for path in real.iterdir() if not path.name.startswith(".git"))
+        if all(found.ignores(path.name, path.is_dir()) for path in entries):
             kept = (line for line in found._lines if not line.matches(f"{found._path}\0", "\0"))
-            return cls(found._path, tuple(kept))
+            return replace(found, _lines=tuple(kept))
         return found
 
+    @classmethod
+    def _of_root(cls, root: Path) -> "GitIgnore":
+        files = _git(root, "ls-files", "-z").split("\0") if (root / ".git").exists() else []
+        folders = {file.rpartition("/")[0] for file in files}
+        folders |= {str(above) for folder in folders for above in PurePosixPath(folder).parents}
+        found = cls(_tracked=frozenset(folders.union(files)))
+        return found._with(_global_file(root), _exclude_file(root), root / ".gitignore")
+
     def enter(self, child: Path) -> "GitIgnore":
-        # A submodule follows only its own patterns.
-        inside = (
-            GitIgnore() if (child / ".git").exists() else GitIgnore(f"{self._path}{child.name}/", self._lines)
+        if (child / ".git").exists():
+            return self._of_root(child)  # A submodule follows only its own patterns.
+        inside = replace(
+            self, _path=f"{self._path}{child.name}/", _only_tracked=self._matches(f"{child.name}/")
         )
-        return inside._with_files_of(child)
+        return inside._with(child / ".gitignore")
 
     def ignores(self, name: str, is_folder: bool) -> bool:
-        name += "/" * is_folder
-        path = self._path + name
-        return next((bool(line.ignores) for line in self._lines if line.matches(path, name)), False)
+        return self._path + name not in self._tracked and self._matches(name + "/" * is_folder)
 
-    def _with_files_of(self, folder: Path) -> "GitIgnore":
-        files = [folder / ".gitignore"] if self._path else [_exclude_file(folder), folder / ".gitignore"]
+    def ignores_below(self, folder: Path, file: str) -> bool:
+        """Whether the file at a relative POSIX path is ignored, if these are the patterns of `folder`."""
+        name, _, rest = file.partition("/")
+        if self.ignores(name, bool(rest)):
+            return True
+        return bool(rest) and self.enter(folder / name).ignores_below(folder / name, rest)
+
+    def _matches(self, name: str) -> bool:
+        verdicts = (bool(line.ignores) for line in self._lines if line.matches(self._path + name, name))
+        return self._only_tracked or next(verdicts, False)
+
+    def _with(self, *files: Path) -> "GitIgnore":
         added = [line for file in files for line in _read(file, self._path)]
-        return GitIgnore(self._path, (*reversed(added), *self._lines))
+        return replace(self, _lines=(*reversed(added), *self._lines))
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    """What git prints, which is nothing if it is not installed or refuses."""
+    command = ["git", "-c", "core.fsmonitor=", *arguments]  # That would start a daemon.
+    try:
+        return os.fsdecode(subprocess.run(command, cwd=folder, capture_output=True, check=False).stdout)
+    except OSError:
+        return ""
+
+
+def _global_file(root: Path) -> Path:
+    if named := _git(root, "config", "--path", "core.excludesFile").strip():
+        return root / named
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git", "ignore")
 
 
 def _exclude_file(root: Path) -> Path:
@@ -89,7 +126,7 @@ def _read(file: Path, base: str) -> Iterator[_Line]:
 
 
 def _text(file: Path) -> str:
-    if not file.is_file():
+    if not os.path.isfile(file):
         return ""
     data = file.read_bytes()
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # As PowerShell's > writes.

@@ -1,5 +1,6 @@
 """The rule for what a shipped folder leaves out."""
 
+import base64
 import os
 import random
 import shutil
@@ -20,6 +21,7 @@ KEYS = "access-key = 'a2V5'\nvm_size = 'Standard_D2s_v3'\n"
 STAYS = {
     **dict.fromkeys(["reef-azbatch.toml", "reef-azbatch.toml.bak", "conf/prod.toml", "staging.conf"], KEYS),
     **dict.fromkeys([".env", ".env.local", ".ENV", "conf/prod.env", ".envrc", ".ssh/id_rsa", ".netrc"], ""),
+    **dict.fromkeys([".env copy", ".env2", ".flaskenv", ".npmrc", ".pgpass", ".Renviron"], ""),
     **dict.fromkeys([".git/config", "vendored/.git", ".hg/store", "env/pyvenv.cfg", "env/lib/a.py"], ""),
     **dict.fromkeys(["conda/conda-meta/history", "reef-results/job/model"], ""),
     **dict.fromkeys(["__pycache__/a.pyc", ".env~", "#.env#", ".a.py.swp", ".DS_Store"], ""),
@@ -31,6 +33,20 @@ GOES = {
     ".gitignore": "*.csv\n",
     "data.csv": "",
 }
+
+
+needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+
+
+@pytest.fixture(autouse=True)
+def own_git_settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config/gitconfig"))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+
+
+def git(folder, *arguments):
+    subprocess.run(["git", "-C", folder, *arguments], check=True, capture_output=True)
 
 
 def write(files, folder="."):
@@ -45,6 +61,10 @@ def names(files, results="reef-results"):
 
 def in_modules(*items):
     return set(module_members(items, Path("reef-results")))
+
+
+def in_project(folder):
+    return {found.name for found in Walker().project(Path(folder)) if found.path.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -75,6 +95,24 @@ def test_a_settings_file_that_was_read_stays_whatever_its_name():
     Settings.load("keys.txt")
 
     assert is_left_out("keys.txt")
+
+
+def test_scripts_and_settings_that_hold_the_keys_in_use_stay(caplog):
+    batch, storage = (base64.b64encode(os.urandom(64)).decode() for _ in range(2))
+    write({"env.sh": f"export AZURE_BATCH_ACCESS_KEY={batch}", "upload.sh": f"az --account-key {storage}"})
+    write({"staging.toml": f"# access_key = '{batch}'", "old.toml": f"acess_key = '{batch}'"})
+    write({"run.sh": "echo $AZURE_BATCH_ACCESS_KEY password"})
+
+    Settings(
+        endpoint="http://127.0.0.1:1",
+        account="a",
+        pool_id="p",
+        access_key=batch,
+        storage_connection_string=f"AccountName=a;AccountKey={storage};EndpointSuffix=b",
+    )
+
+    assert names(".") == {"run.sh"}
+    assert "env.sh, old.toml, staging.toml, upload.sh (may hold secrets)" in caplog.text
 
 
 def test_a_maps_results_are_no_part_of_a_module():
@@ -194,11 +232,51 @@ def test_an_ignored_file_of_a_package_is_shipped_in_its_place_when_named(caplog)
 
     found = in_modules("pkg", "pkg/_version.py", "pkg/c/fast.so")
 
-    assert found >= {"pkg/a.py", "pkg/_version.py", "pkg/c/fast.so"}
+    assert found == {"pkg/a.py", "pkg/_version.py", "pkg/c/fast.so"}
     assert not caplog.messages
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.parametrize("patterns", ["/*\n!/setup.py\n!/src", "*\n!*/\n!setup.py\n!/src/**"])
+def test_an_allow_list_is_followed(patterns):
+    write({".gitignore": patterns, "setup.py": "", "src/a.py": "", "keys.json": "", "private/a": ""}, "app")
+
+    assert in_project("app") == {"setup.py", "src/a.py"}
+
+
+def test_a_named_folder_that_keeps_only_its_ignore_file_in_git_is_shipped():
+    write({"made/.gitignore": "*\n!.gitignore\n", "made/a.py": ""})
+
+    assert "made/a.py" in in_modules("made")
+
+
+@pytest.mark.parametrize("how", ["default", "without git", pytest.param("configured", marks=needs_git)])
+def test_the_global_ignore_file_is_followed_unless_the_repository_overrules_it(how, monkeypatch):
+    write({".git/HEAD": "", ".gitignore": "!b.private", "pkg/a.private": "", "pkg/b.private": ""}, "app")
+    write({"pkg/c.py": ""}, "app")
+    if how == "configured":
+        monkeypatch.setenv("HOME", os.getcwd())
+        write({"config/gitconfig": "[core]\nexcludesFile = ~/mine", "config/git/ignore": "c.py"})
+    elif how == "without git":
+        monkeypatch.setenv("PATH", "absent")
+    write({"mine" if how == "configured" else "config/git/ignore": "*.private"})
+
+    assert in_modules("app/pkg") == {"pkg/b.private", "pkg/c.py"}
+
+
+@needs_git
+def test_what_git_tracks_is_shipped_though_it_matches_but_not_secrets():
+    tracked = {"pkg/é.csv", "pkg/data/deep/kept"}
+    others = ["pkg/.env", "pkg/a.py", "pkg/b.csv", "pkg/data/other", "pkg/data/deep/other", "pkg/sub/c.csv"]
+    write(dict.fromkeys([*tracked, *others], "") | {".gitignore": "*.csv\ndata/\n.env\n.gitignore"}, "app")
+    write({"app/pkg/sub/.gitignore": "*"})
+    for repository, files in {"app": [*tracked, "pkg/.env"], "app/pkg/sub": ["c.csv"]}.items():
+        git(repository, "init")
+        git(repository, "add", "--force", *files)
+
+    assert in_modules("app/pkg") == in_project("app") == {*tracked, "pkg/a.py", "pkg/sub/c.csv"}
+
+
+@needs_git
 def test_generated_patterns_leave_out_what_git_does():
     chance, words = random.Random(1), ["a", "b", "a.x", "b.x"]
 
@@ -222,6 +300,4 @@ def test_generated_patterns_leave_out_what_git_does():
     subprocess.run(["git", "init", "-q", "--template="], check=True)
     listing = ["git", "-c", f"core.excludesFile={os.devnull}", "ls-files", "--others", "--exclude-standard"]
 
-    ours = {found.name for found in Walker().project(Path()) if found.path.is_file()}
-
-    assert ours == set(subprocess.check_output(listing, text=True).split())
+    assert in_project(".") == set(subprocess.check_output(listing, text=True).split())
