@@ -121,3 +121,40 @@ def test_a_sweep_sends_only_the_code_that_it_needs(batch_emulator):
     assert found.value == 3
     with pytest.raises(ModuleNotFoundError, match=r"No module named 'absent'.*the setting modules"):
         _ = missing.value
+
+
+PROBE = """
+import importlib.util
+from reef_azbatch import Sweep
+
+def have(name):
+    return importlib.util.find_spec(name) is not None
+
+print(Sweep.start(have, ["absent", "named", "extra"], max_workers=1, send_keys=True).id)
+"""
+
+
+@pytest.mark.slow
+def test_looking_for_a_module_that_stayed_behind_fails_the_item(batch_emulator):
+    write({"main.py": PROBE, "extra.py": "", "named.py": "", "reef-azbatch.toml": "modules = ['named.py']"})
+
+    id = subprocess.check_output(
+        [sys.executable, "main.py"], env=variables(batch_emulator.settings), text=True
+    )
+    sweep = Sweep(id.strip(), batch_emulator.settings)
+    sweep.wait(PATIENCE)
+
+    absent, named, extra = sweep.results()
+    assert (absent.value, named.value) == (False, True)
+    with pytest.raises(ModuleNotFoundError, match=r"'extra'.*the setting modules"):
+        _ = extra.value
+
+
+@pytest.mark.slow
+def test_a_file_named_with_its_package_hides_no_other_module_from_a_submitted_driver(batch_emulator):
+    write({"lib/pkg/colorsys.py": "", "job.py": "import colorsys, pkg.colorsys\nprint(colorsys.ONE_THIRD)"})
+    settings = batch_emulator.settings.replace(modules=["lib/pkg", "lib/pkg/colorsys.py"])
+
+    done = cli("submit", "--send-keys", "job.py", env=variables(settings))
+
+    assert "0.333" in done.stdout, done.stderr

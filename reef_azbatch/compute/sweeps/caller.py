@@ -1,11 +1,13 @@
 """Calls a sweep's function for each missing input, on an Executor."""
 
 import pickle
+import sys
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from reef_azbatch.compute.executor.pool import Executor
@@ -47,7 +49,9 @@ def call_each(
     on_open: Callable[[ResourceManager], None],
 ) -> None:
     own_modules.SEARCHED_FIRST.append(str(inputs / launch.NEIGHBOURS))
-    function = _remote((inputs / launch.FUNCTION).read_bytes())
+    listing = inputs / launch.LEFT_BEHIND  # Version 0.1.0 wrote none.
+    left_behind = listing.read_text("utf-8").split() if listing.exists() else []
+    function = _remote((inputs / launch.FUNCTION).read_bytes(), left_behind)
     fresh = _missing(inputs, items, recorder.ledger)
     with Executor(plan.containers, settings=settings, files=files, env=plan.env, **plan.size) as pool:
         try:
@@ -123,15 +127,24 @@ def _record(recorder: Recorder, call: _Call, reply: Reply, retries: int) -> Shel
     return shelf
 
 
-def _remote(pickled: bytes) -> Callable[[bytes], Reply]:
+def _remote(pickled: bytes, left_behind: list[str]) -> Callable[[bytes], Reply]:
     """A closure, which travels by value: an evaluator lacks what this module imports."""
     loaded: list[Callable[[Any], Any]] = []
+
+    def refuse(name: str, *_: object) -> None:
+        # Or else `find_spec` would say that there is none, and the code would go another way than at home.
+        if name in left_behind:
+            raise ModuleNotFoundError(f"Your module {name!r} was not sent with the sweep")
+
+    last_finder = SimpleNamespace(find_spec=refuse)
 
     def call(argument: bytes) -> Reply:
         from reef_azbatch.node.evaluator.script import load_in_script
         from reef_azbatch.protocol import values
 
         try:
+            if last_finder not in sys.meta_path:
+                sys.meta_path.append(last_finder)
             if not loaded:
                 loaded.append(load_in_script(pickled))
             return True, values.dump(loaded[0](load_in_script(argument))), "It returned.", ""

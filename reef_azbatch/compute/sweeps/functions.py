@@ -58,8 +58,10 @@ def pack(fn: Callable[[Any], Any], inputs: Iterable[Any], folder: Path) -> tuple
     if changes := Snapshots().changes_in_modules(*definitions.values()):
         function = _pickle(_prepared(fn, changes), "The function", note)
     (folder / launch.FUNCTION).write_bytes(function)
-    files = {name: folder / name for name in (launch.FUNCTION, launch.ARGUMENTS)}
-    return items, files | {f"{launch.NEIGHBOURS}/{name}": path for name, path in needed.files().items()}
+    neighbours = {f"{launch.NEIGHBOURS}/{name}": path for name, path in needed.files().items()}
+    (folder / launch.LEFT_BEHIND).write_text(" ".join(needed.left_behind()), "utf-8")
+    files = {name: folder / name for name in (launch.FUNCTION, launch.ARGUMENTS, launch.LEFT_BEHIND)}
+    return items, files | neighbours
 
 
 def _pickle(value: object, what: str, note: Callable[[object], None]) -> bytes:

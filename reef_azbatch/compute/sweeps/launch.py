@@ -21,6 +21,7 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # In the tar of inputs.
 FILES, EACH, MODULES, NEIGHBOURS = "files", "each", "modules", "neighbours"
 FUNCTION, ARGUMENTS = "function.pickle", "arguments.pickle"
+LEFT_BEHIND = "left-behind.txt"  # The names of the user's modules that were not sent.
 
 # These belong to whoever submits a round.
 _SIGN_IN = {*ACCOUNT_VARIABLES, "entra", "credential", "storage_url", "ca_file"}

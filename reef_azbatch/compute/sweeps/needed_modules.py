@@ -1,25 +1,43 @@
-"""Finds which of the user's own modules a pickled function and its inputs need. Nothing is imported."""
+"""Finds which of the user's own modules a pickled function and its inputs need. Nothing is imported.
+
+Import statements are certain. What is imported by name, or by a pickle that the code loads, is a guess.
+"""
 
 import contextlib
 import dis
 import importlib.util
+import itertools
+import logging
 import pkgutil
 import site
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING
 
 from reef_azbatch.compute.snapshots.code_names import with_inner
 from reef_azbatch.compute.snapshots.own_modules import NEVER_SENT, find_source
 from reef_azbatch.driver.folder_contents import Walker
 
-# Code with one of these names imports what cannot be read from it.
-_IMPORTERS = {"import_module", "__import__", "iter_modules", "walk_packages", "run_module", "resolve_name"}
-# So does loading a pickle.
-_LOADERS, _PICKLERS = {"load", "loads", "Unpickler"}, {"pickle", "cloudpickle", "dill", "joblib", "torch"}
+if TYPE_CHECKING:
+    from reef_azbatch.driver.git_ignore import GitIgnore
+
+log = logging.getLogger(__name__)
+
+# Code that has all the names of one of these sets imports by name, or loads pickles.
+_IMPORTERS = [
+    *({name} for name in ("import_module", "__import__", "find_spec", "run_module", "resolve_name")),
+    *({"iter_modules"}, {"walk_packages"}, {"pydoc", "locate"}),
+]
+_PICKLERS = ("pickle", "cloudpickle", "dill", "joblib", "torch", "allow_pickle")
+_LOADERS = [{"read_pickle"}, *map(set, itertools.product(_PICKLERS, ("load", "loads", "Unpickler")))]
+_BINDINGS = ("IMPORT_FROM", "STORE_NAME", "STORE_GLOBAL")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+Aliases = Mapping[str, set[str]]  # What a global stands for: "get" may be {"importlib", "import_module"}.
 
 
 class NeededModules:
@@ -29,14 +47,19 @@ class NeededModules:
         self._read: set[CodeType] = set()
         self._files: dict[str, Path] = {}
         self._packages: set[str] = set()
-        self._imports_by_name = False
+        self._guesses: set[str] = set()
+        self._ignored: set[str] = set()
+        self._patterns: dict[Path, GitIgnore] = {}
+        self._imports_by_name = self._loads_pickles = self._guessing = False
+        self._script = getattr(sys.modules.get("__main__"), "__dict__", {})
+        self._script_aliases = {name: _names_of(value) for name, value in list(self._script.items())}
 
     def note(self, value: object) -> None:
         """Call with each object that is pickled."""
         if isinstance(value, CodeType):  # Of a function that travels by value.
             if value not in self._read:
                 self._read.add(value)
-                self._read_code(value, getattr(sys.modules.get("__main__"), "__package__", None))
+                self._read_code(value, self._script.get("__package__"), self._script_aliases)
         elif isinstance(value, ModuleType):
             self._pending.add(value.__name__)
         elif isinstance(name := getattr(value, "__module__", None), str):
@@ -50,16 +73,31 @@ class NeededModules:
             if (name in imported and name in sys.stdlib_module_names) or _is_also_installed(name):
                 self._add_whole(name)
         self._follow()
-        if self._imports_by_name:
-            self._pending |= imported
+        certain = set(self._files)
+        self._guessing = True
+        whole: set[str] = set()
+        count = -1
+        while count < (count := len(self._seen)):  # A guessed module may give cause for more.
+            self._pending |= self._guesses
+            if self._imports_by_name or self._loads_pickles:
+                self._pending |= imported
+            for name in self._packages - whole if self._imports_by_name else ():
+                whole.add(name)
+                self._add_whole(name)
             self._follow()
-            whole: set[str] = set()
-            while names := self._packages - whole:
-                whole |= names
-                for name in names:
-                    self._add_whole(name)
-                self._follow()
+        guessed = self._files.keys() - certain
+        told = {
+            "Sent on a guess, as the code may import them by name or through a pickle": guessed,
+            "Not sent on a guess, being ignored by git (name them in modules)": self._ignored,
+        }
+        if line := " ".join(f"{text}: {', '.join(sorted(names))}." for text, names in told.items() if names):
+            log.warning("%s", line)
         return dict(sorted(self._files.items()))
+
+    def left_behind(self) -> set[str]:
+        """The modules beside the script that `files` went without."""
+        sent = {file.partition("/")[0].removesuffix(".py") for file in self._files}
+        return set(filter(str.isidentifier, _beside_the_script())) - sent - NEVER_SENT
 
     def _follow(self) -> None:
         while self._pending:
@@ -79,33 +117,81 @@ class NeededModules:
             self._packages.add(name.partition(".")[0])
         if origin is None:
             return
-        self._files[name.replace(".", "/") + ("/__init__.py" if is_package else ".py")] = Path(origin)
+        file = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+        if self._guessing and self._is_ignored(Path(origin), file.count("/")):
+            self._ignored.add(file)
+            return
+        self._files[file] = Path(origin)
         # A module that does not compile says so when it is imported, if it ever is.
         with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             code = compile(source, origin, "exec", dont_inherit=True)
-            self._read_code(code, name if is_package else name.rpartition(".")[0])
+            self._read_code(code, name if is_package else name.rpartition(".")[0], _aliases(code))
             if is_package:  # Its `__all__`, or a lazy loader's table, may name submodules.
-                self._pending |= {f"{name}.{text}" for text in _texts(code)}
+                self._guesses |= {f"{name}.{text}" for each in with_inner(code) for text in _texts(each)}
+
+    def _is_ignored(self, path: Path, depth: int) -> bool:
+        from reef_azbatch.driver.git_ignore import GitIgnore  # A node lacks pathspec.
+
+        top = path.parents[min(depth, len(path.parents) - 1)]
+        if top not in self._patterns:
+            self._patterns[top] = GitIgnore.of_named(top)
+        return self._patterns[top].ignores_below(top, path.relative_to(top).as_posix())
 
     def _add_whole(self, name: str) -> None:
         if name in NEVER_SENT or not find_source(name):
             return
         self._pending.add(name)
         spec = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
+        walk = Walker().installed if self._guessing else Walker().module  # `_add` tells of ignored guesses.
         for folder in (spec and spec.submodule_search_locations) or ():
-            for found in Walker().module(Path(folder)):
+            for found in walk(Path(folder)):
                 if found.name.endswith(".py"):
                     inside = found.name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
                     self._pending.add(name if inside == "__init__" else f"{name}.{inside}")
 
-    def _read_code(self, outermost: CodeType, package: str | None) -> None:
+    def _read_code(self, outermost: CodeType, package: str | None, aliases: Aliases) -> None:
         for code in with_inner(outermost):
-            names = {*code.co_names, *code.co_varnames, *code.co_freevars}
             self._pending.update(_imports(code, package))
-            if names & _IMPORTERS or (names & _LOADERS and names & _PICKLERS):
+            loops = (c for c in code.co_consts if isinstance(c, CodeType) and c.co_name in _COMPREHENSIONS)
+            parts = [code, *(part for loop in loops for part in with_inner(loop))]
+            texts = {text for part in parts for text in _texts(part)}
+            names = {
+                name for part in parts for name in (*part.co_names, *part.co_varnames, *part.co_freevars)
+            }
+            if code.co_name == "<module>":  # Importing an importer is not yet using it.
+                names -= {step.argval for step in dis.get_instructions(code) if step.opname in _BINDINGS}
+                names |= {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_NAME"}
+            names = names.union(texts & {"allow_pickle"}, *(aliases.get(name, ()) for name in names))
+            self._loads_pickles |= any(map(names.issuperset, _LOADERS))
+            if any(map(names.issuperset, _IMPORTERS)):
                 self._imports_by_name = True
-                self._pending.update(_texts(outermost))
+                self._guesses |= texts
+
+
+def _names_of(value: object) -> set[str]:
+    if type(value) is ModuleType:
+        return {value.__name__}
+    if type(value) is FunctionType or type(value) is BuiltinFunctionType:
+        return {value.__name__, str(value.__module__).partition(".")[0].lstrip("_")}
+    return set()
+
+
+def _aliases(module: CodeType) -> Aliases:
+    """From statements such as `import a as b`, `from a import b as c` and `c = a.b`."""
+    found: dict[str, set[str]] = {}
+    names: list[str] = []
+    for step in dis.get_instructions(module):
+        if step.opname in ("STORE_NAME", "STORE_GLOBAL"):
+            found.setdefault(step.argval, set()).update(names)
+            del names[1:]  # For the next name in `from a import b, c`.
+        elif step.opname in ("IMPORT_NAME", "LOAD_NAME"):
+            names = [step.argval, *found.get(step.argval, ())]
+        elif step.opname in ("IMPORT_FROM", "LOAD_ATTR"):
+            names.append(step.argval)
+        elif step.opname != "EXTENDED_ARG":
+            names = []
+    return found
 
 
 def _imports(code: CodeType, package: str | None) -> Iterator[str]:
@@ -120,13 +206,12 @@ def _imports(code: CodeType, package: str | None) -> Iterator[str]:
                 yield from (name, *(f"{name}.{member}" for member in members.argval or ()))
 
 
-def _texts(outermost: CodeType) -> Iterator[str]:
+def _texts(code: CodeType) -> Iterator[str]:
     """Constants that could be the name of a module, or the start of one."""
-    for code in with_inner(outermost):
-        for constant in code.co_consts:
-            for text in constant if isinstance(constant, tuple | frozenset) else [constant]:
-                if isinstance(text, str) and text.replace(".", "").isidentifier():
-                    yield text.strip(".")
+    for constant in code.co_consts:
+        for text in constant if isinstance(constant, tuple | frozenset) else [constant]:
+            if isinstance(text, str) and text.replace(".", "").isidentifier():
+                yield text.strip(".")
 
 
 def _beside_the_script() -> set[str]:
