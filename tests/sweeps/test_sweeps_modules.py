@@ -103,6 +103,7 @@ def test_strings_are_followed_only_in_the_function_that_imports_by_name(imports,
     assert sent_for(code, place) == {*IMPORTED, "pkg/other.py", "unused.py"}
 
 
+@pytest.mark.slow
 def test_one_line_names_the_guesses_and_those_that_git_ignores_stay(capfd):
     ignored = {".gitignore": "only_script.py\nshapes.py\nplugins/\nother.py\n"}
 
