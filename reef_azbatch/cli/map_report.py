@@ -101,6 +101,11 @@ class Report:
                 f"The output of {counted(self._printed.elsewhere, 'item')} was printed by an earlier run, "
                 f"and is not repeated. It is in {self._all_output()}"
             )
+        if self._printed.lost:
+            self.say(
+                f"The output of {counted(self._printed.lost, 'item')} is no longer where an earlier run "
+                "printed it in this file, so it is printed again."
+            )
         if self._keep_order and self._queue:
             later = range(min(self._queue), self.ledger.count + 1)
             if any(number in self._printed for number in later):

@@ -154,3 +154,17 @@ def test_what_a_reader_left_in_the_pipe_is_printed_again():
     finish("-k", "--resume")
 
     assert [taken, *lines()] == ALL
+
+
+@slow
+def test_other_content_under_the_same_name_is_not_taken_for_the_output():
+    finish("-k", third="break")
+    other = ["x" * (len(line) - 1) + "\n" for line in ALL]
+    Path("all.txt").write_text("".join(other))
+
+    done = finish("-k", "--resume", third="break")
+
+    assert (done.returncode, lines()) == (0, other + ALL)
+    assert "output of 50 items" in done.stderr
+    finish("-k", "--resume", third="break")
+    assert lines() == other + ALL

@@ -47,6 +47,7 @@ class Printed:
     Attributes:
         count: How many items have been printed.
         elsewhere: How many of those an earlier run printed, as far as is known not to this stdout.
+        lost: How many an earlier run printed to this file, which now holds something else or less.
         begun: The item of which stdout ends with a part, and that part's size.
     """
 
@@ -55,7 +56,7 @@ class Printed:
         self._ledger = ledger
         self._keep_order = keep_order
         self._flags = bytearray(ledger.count + 1)
-        self.count = self.elsewhere = 0
+        self.count = self.elsewhere = self.lost = 0
         self.begun: tuple[int, int] | None = None
         file, self._path = file_behind(STDOUT), path_behind(STDOUT)
         self._size = file.st_size if file else 0
@@ -113,6 +114,7 @@ class Printed:
                     slot = 0
                 elif same:
                     slot = self._check(number, before)
+                    self.lost += before > 0 and not slot and self._size > 0
                 else:
                     slot = min(before, _ELSEWHERE) if self._target.inode and before > 0 else max(before, 0)
                 self._note(number, printed=slot > 0)
@@ -134,10 +136,11 @@ class Printed:
         end = abs(slot) - 1
         if not self._size:
             return 0
-        if slot > 0 and end <= self._size:
-            return slot
         with contextlib.suppress(OSError):
-            size = self._output(number).stat().st_size
+            size = self._output(number).stat().st_size if end else 0
+            # There is nothing to compare if it went elsewhere or is empty, or the file cannot be found.
+            if slot > 0 and end <= self._size and not (size and self._path):
+                return slot
             start = end - size
             if 0 <= start < self._size and self._holds(self._output(number), start):
                 if end <= self._size:
