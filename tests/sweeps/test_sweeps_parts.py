@@ -174,6 +174,34 @@ def test_results_and_secrets_are_items_only_by_name(pattern, earlier, found):
     assert matching_files(pattern, Path("out").resolve(), print, earlier) == found
 
 
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("cases/*.env", ["cases/a.env"]),
+        ("**/*.env", ["cases/a.env"]),
+        ("**/*", ["b.toml"]),
+        ("*.toml", ["b.toml"]),
+        ("reef-results/j/*/o.csv", ["reef-results/j/rank-0/o.csv"]),
+        ("reef-results/**/o.csv", ["reef-results/j/rank-0/o.csv"]),
+        ("latest/*/o.csv", ["latest/rank-0/o.csv"]),
+    ],
+)
+def test_a_pattern_takes_the_suffix_or_the_results_that_it_spells_out(pattern, found):
+    names = "cases/a.env .env b.toml reef-azbatch.toml reef-results/j/rank-0/o.csv reef-results/m/done/o.csv"
+    write(dict.fromkeys([*names.split(), "reef-results/m/.sweep/lock"], ""))
+    Path("cases/link.env").symlink_to("../.env")
+    Path("latest").symlink_to("reef-results/j")
+
+    assert matching_files(pattern, Path("reef-results").resolve(), print) == found
+
+
+def test_a_sweep_s_own_results_are_never_its_items():
+    write({"out/.sweep/lock": "", "out/done/1/stdout": ""})
+
+    with pytest.raises(BadInput, match="matches only files that are passed over"):
+        matching_files("out/done/*/stdout", Path("out").resolve(), print)
+
+
 def test_a_list_may_reach_its_limits_and_a_stored_one_pass_them():
     limits = Limits(items=2, bytes=100, line=3)
     longer = ItemList.write(Path("stored"), "abc")

@@ -3,10 +3,13 @@
 import glob
 import heapq
 import io
+import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cache, partial
 from pathlib import Path
 from typing import IO
@@ -127,11 +130,22 @@ def matching_files(
     """Sorted. Wildcards pass over results, this map's own output, and what a shipped folder leaves out.
 
     Args:
-        skip: The results folder.
+        skip: The results folder, or the one that holds it.
         earlier: The items of the sweep that is being resumed. They stay, or the others' numbers would change.
     """
     expanded, own = os.path.expanduser(pattern), OwnOutput()
-    named = {part for part in Path(expanded).parts if not glob.has_magic(part)}
+    parts = Path(expanded).parts
+    named = {part for part in parts if not glob.has_magic(part)}
+    start = Path(*itertools.takewhile(named.__contains__, parts)).resolve()
+    wants_results = (skip.name in named or start.is_relative_to(skip)) and not holds_a_sweep(skip)
+    suffix = re.search(r"\.env(\.\w+)?$", expanded)
+
+    def is_unwanted_file(path: Path) -> bool:
+        real = path.resolve()
+        if real.is_relative_to(skip) and not wants_results:
+            return True
+        # `cases/*.env` asks for such files, but not for a link to `.env` itself.
+        return not (suffix and fnmatch(real.name, f"[!.]*{suffix[0]}")) and is_unwanted(path)
 
     def is_unwanted(path: Path) -> bool:
         return path.name not in named and (is_left_out(path.name, path.parent) or holds_a_sweep(path))
@@ -142,10 +156,8 @@ def matching_files(
 
     found, passed = [], []
     for path in {Path(match) for match in glob.iglob(expanded, recursive=True) if os.path.isfile(match)}:
-        if path.resolve().is_relative_to(skip):
-            continue
         text = path.as_posix()
-        if text in earlier or not (in_unwanted(path.parent) or is_unwanted(path) or own.is_at(path)):
+        if text in earlier or not (in_unwanted(path.parent) or is_unwanted_file(path) or own.is_at(path)):
             found.append(text)
         else:
             passed.append(text)
@@ -157,8 +169,9 @@ def matching_files(
             "files and results are no items. To ship one, spell out its name in the pattern."
         )
     if not found:
+        what = "only files that are passed over" if passed else "no file"
         raise BadInput(
-            f"--each {pattern!r} matches no file. Check the pattern and the current folder; "
+            f"--each {pattern!r} matches {what}. Check the pattern and the current folder; "
             "for the files in a folder, write 'FOLDER/*'."
         )
     return sorted(found)
