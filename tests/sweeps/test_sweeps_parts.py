@@ -98,6 +98,26 @@ CODE = """
     jq -r --arg a b .{} file
     psql db -c 'select {}'
     env -S 'tool {}'
+    julia --threads 4 -e 'f({})'
+    julia --project -O 3 --threads auto --sysimage my.so -e 'f({})'
+    pwsh -ExecutionPolicy Bypass -COMMAND Get-Item {}
+    sqlite3 my.db 'select {}'
+    sqlite3 -csv -separator , my.db
+    sqlite3 -cmd '.import {} t' my.db .quit
+    duckdb -c 'select {}'
+    duckdb my.db 'select {}'
+    mysql -u me -psecret db -Be 'select {}'
+    mariadb --execute={}
+    time -v sed s/a/{}/ file
+    time -o times.txt sed s/a/{}/ file
+    sudo -n python -c {}
+    uv run --quiet --with jq python -c {}
+    conda run -p ./env python -c {}
+    mpirun --oversubscribe python -c {}
+    ./wrapper awk '$1 == {}' file
+    ./wrapper awk '/{}/ {print}' file
+    ./wrapper sed 's/a/the {}/' file
+    ./wrapper psql -c 'select {}'
 """
 DATA = """
     sh -c 'echo "$1"' sh {}
@@ -129,6 +149,18 @@ DATA = """
     jq --arg item {} '.[$item]' file
     jq . {}
     psql -d {} -c 'select 1'
+    pwsh -NonInteractive -File s.ps1 {}
+    pwsh -ExecutionPolicy Bypass -File s.ps1 -c {}
+    uv run --quiet fit.py --model sed {}
+    uv run --compile-bytecode fit.py sed {}
+    uv run --no-sync fit sed {}
+    time -v ./fit sed {}
+    uv run --with jq job_{}.py
+    grep -c sed 'my data/{}'
+    julia --threads 4 fit.jl -e {}
+    sqlite3 -separator , {} 'select 1'
+    duckdb -readonly {} -c 'select 1'
+    mysql -psecret -e 'select 1' {}
 """
 
 
