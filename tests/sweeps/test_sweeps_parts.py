@@ -298,6 +298,7 @@ def test_a_file_counts_as_changed_by_its_content_alone():
 PROJECT = {
     "app/pyproject.toml": "[project]",
     "app/src/model.py": "one",
+    "app/VERSION": "1",
     "tool-1-py3-none-any.whl": "one",
     "needs.txt": "--extra-index-url https://me:one@index.invalid/\n-r more.txt",
     "more.txt": "numpy==2",
@@ -318,6 +319,10 @@ def with_requirements():
     [
         ({"app/src/model.py": "two"}, NEEDS, "'src/model.py' has changed"),
         ({"tool-1-py3-none-any.whl": "two"}, NEEDS, "'tool-1-py3-none-any.whl' has changed"),
+        ({"app/VERSION": "2"}, NEEDS, "'./VERSION' has changed"),
+        ({"app/helper.py": ""}, NEEDS, "'helper.py' is new"),
+        ({"app/setup.cfg": ""}, NEEDS, "'setup.cfg' is new"),
+        ({"app/src/rates.csv": ""}, NEEDS, "'src/rates.csv' is new"),
         ({"more.txt": "numpy==3"}, NEEDS, "'needs.txt' has changed"),
         ({}, [*NEEDS[:3], "scipy==2"], "'scipy' has changed"),
         ({}, [*NEEDS, "pandas"], "'pandas' is new"),
@@ -342,6 +347,14 @@ def test_a_moved_project_a_new_token_a_comment_and_other_results_are_no_change()
 
     assert begin(resume=True, files=[], requirements=[*NEEDS[:0:-1], "./moved"]).done == 1
     assert "index.invalid" not in Path("out/sweep.json").read_text()
+
+
+@pytest.mark.usefixtures("with_requirements")
+def test_logs_and_notes_that_appear_at_the_top_of_a_project_are_no_change():
+    for text in ("first", "second"):
+        write(dict.fromkeys(["app/run.log", "app/notes.md", "app/all.txt"], text))
+
+        assert begin(resume=True, files=[], requirements=NEEDS).done == 1
 
 
 @pytest.mark.usefixtures("earlier")

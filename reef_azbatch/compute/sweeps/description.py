@@ -9,7 +9,7 @@ from pathlib import Path
 from reef_azbatch.compute.sweeps import shipped
 from reef_azbatch.compute.sweeps.items import ItemList
 from reef_azbatch.compute.sweeps.plan import Plan
-from reef_azbatch.compute.sweeps.program import OWN_OUTPUT, Program, checksums
+from reef_azbatch.compute.sweeps.program import LOOSE, OWN_OUTPUT, Program, checksums
 from reef_azbatch.driver.file_scan import Piece
 from reef_azbatch.driver.folder_contents import FORMAT_FILE, SWEEP_FOLDER, SWEEP_LOCK, is_left_out
 
@@ -72,7 +72,11 @@ def program_differences(old: Description, new: Description) -> Iterator[str]:
     if old.program is not None and new.program is not None:
         for setting in sorted(old.program.keys() | new.program.keys()):
             before, now = old.program.get(setting, {}), new.program.get(setting, {})
-            yield from file_differences(before, now, _comparable(before, now), f"In {setting},")
+            # Logs, notes and output gather at the top of a project.
+            names = (
+                name for name in _comparable(before, now) if name in before or not name.startswith(LOOSE)
+            )
+            yield from file_differences(before, now, names, f"In {setting},")
 
 
 def with_own_output(old: Description, new: Description) -> Description:

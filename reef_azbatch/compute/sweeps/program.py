@@ -17,6 +17,14 @@ Program = dict[str, dict[str, str]]  # By setting, and then by name.
 IMAGE_SETTINGS = ("docker_image", "application_packages")
 # In place of the checksum of a file that the map prints to.
 OWN_OUTPUT = ""
+# Before the name of a file at the top of a project that is neither code nor known to take part in a build.
+LOOSE = "./"
+_AT_THE_TOP = re.compile(r"local/\d+/[^/]+/[^/]+")
+_SOURCE = re.compile(
+    r".*\.(py[ix]?|pxd|pth|so|toml|cfg|in|lock|cmake|[ch](c|pp|xx)?|cu|f(90)?|rs)"
+    r"|(requirements|constraints).*\.txt|CMakeLists\.txt|Makefile|meson[._].*",
+    re.IGNORECASE,
+)
 # Where `gather` puts a project, a wheel or a folder of wheels. The name of a project's folder may change.
 _PLACE = re.compile(r"local/(links-\d+/?|\d+/([^/\s]+/)?)")
 _PROJECT = re.compile(r"\./local/[\w./+!-]+")
@@ -50,7 +58,7 @@ def _of(requirement: str, skip: Path) -> Iterator[tuple[str, str]]:
     from reef_azbatch.driver.bootstrap.requirements import gather  # Most local runs never need it.
 
     found = gather([requirement], skip)
-    yield from _of_files((_PLACE.sub("", n, 1), path) for n, path in found.items() if isinstance(path, Path))
+    yield from _of_files((_name(n), path) for n, path in found.items() if isinstance(path, Path))
     lines = {
         f"{file} {redact(_PROJECT.sub('', line))}"
         for file, text in found.items()
@@ -63,6 +71,11 @@ def _of(requirement: str, skip: Path) -> Iterator[tuple[str, str]]:
     package = _PACKAGE.match(requirement)
     name = Path(path).name if os.path.isfile(path) else package[0] if package else "a path or an option"
     yield from ((name, line) for line in lines)
+
+
+def _name(place: str) -> str:
+    name = _PLACE.sub("", place, 1)
+    return LOOSE + name if _AT_THE_TOP.fullmatch(place) and not _SOURCE.fullmatch(name) else name
 
 
 def _of_files(files: Iterable[tuple[str, Path]]) -> Iterator[tuple[str, str]]:
