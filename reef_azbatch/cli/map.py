@@ -19,6 +19,9 @@ from reef_azbatch.units import parse_count
 @click.option("-k", "--keep-order", is_flag=True, help="Print the items' output in the order of the input.")
 @click.option("--results", metavar="DIR", help="By default a new folder in ./reef-results.")
 @click.option("--resume", is_flag=True, help="Run only the items that have not succeeded in --results DIR.")
+@click.option(
+    "--allow-env-change", metavar="NAME", multiple=True, help="Resume although this variable has changed."
+)
 @click.option("--detach", is_flag=True, help="Run from the pool: print the sweep's id and return.")
 @click.option("--send-keys", is_flag=True, help="With --detach, as for submit.")
 @local_option
@@ -40,6 +43,7 @@ def map_command(
     keep_order: bool,
     results: str | None,
     resume: bool,
+    allow_env_change: tuple[str, ...],
     detach: bool,
     send_keys: bool,
     local: bool,
@@ -67,6 +71,8 @@ def map_command(
         )
     if send_keys and not detach:
         raise BadInput("--send-keys is only for --detach. Add that, or leave it out.")
+    if allow_env_change and not resume:
+        raise BadInput("--allow-env-change is only for --resume. Add that, or leave it out.")
     if resume and not results:
         raise BadInput("--resume needs the folder of the earlier run. Name it with --results DIR.")
     settings = (Settings.local if local else Settings.load)(path)
@@ -96,6 +102,14 @@ def map_command(
             announce(rounds.start(lasting(settings), plan, item_list, files, send_keys=send_keys))
         else:
             code = map_run.run(
-                settings, plan, item_list, files, folder, skip, resume=resume, keep_order=keep_order
+                settings,
+                plan,
+                item_list,
+                files,
+                folder,
+                skip,
+                earlier=earlier[0] if earlier else None,
+                may_change=allow_env_change,
+                keep_order=keep_order,
             )
             raise SystemExit(code)

@@ -13,6 +13,7 @@ import click
 from reef_azbatch.cli.console import Console
 from reef_azbatch.cli.map_report import Report
 from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE, say
+from reef_azbatch.compute.sweeps import variables
 from reef_azbatch.compute.sweeps.blob_versions import check_blobs
 from reef_azbatch.compute.sweeps.description import Description, describe
 from reef_azbatch.compute.sweeps.folder import ITEMS, CannotSave, ResultsFolder, saving
@@ -71,22 +72,26 @@ def run(
     path: Path,
     skip: Path,
     *,
-    resume: bool,
+    earlier: Description | None,
+    may_change: tuple[str, ...],
     keep_order: bool,
 ) -> int:
-    """Returns the code to exit with."""
+    """Resumes `earlier`, if there is one. Returns the code to exit with."""
     pieces = scan(files, skip=skip)
-    description = describe(plan, items, pieces, program=describe_program(settings, skip))
+    program = describe_program(settings, skip)
+    description = describe(plan, items, pieces, program=program, salt=earlier.salt if earlier else None)
     scanned = Scanned(tuple(OwnOutput().left_out_of(pieces)))
     with ResultsFolder(path) as folder:
         # Outputs arrive out of sight, and stay there until their item is whole.
         manager = ResourceManager(settings.replace(results_dir=folder.work), files=scanned, env=plan.env)
-        ledger = folder.begin(description, items, resume=resume)
+        ledger = folder.begin(description, items, resume=earlier is not None, may_change=may_change)
         printed = Printed(folder, ledger, keep_order=keep_order)
         began = time.monotonic()
         with Console(ledger.count, done=ledger.done, rate=True) as console:
-            if resume:
+            if earlier:
                 console.say(f"Resuming: {ledger.missing:,} of {counted(ledger.count, 'item')} left to run.")
+                if ledger.done and (names := ", ".join(variables.changed(earlier.env, description.env))):
+                    console.say(f"--env differs from the last run's in {names}. Finished items are kept.")
             report = Report(console, ledger, printed, path, keep_order=keep_order)
             try:
                 with report:

@@ -1,6 +1,7 @@
 """A sweep keeps to its own files and its own program, and stops when it cannot go on."""
 
 import itertools
+import json
 import os
 import re
 import resource
@@ -114,6 +115,55 @@ def test_a_module_that_is_edited_alone_stops_a_resumption():
     done = cli(*MAP, "--resume", *ECHO)
 
     assert (done.returncode, "rates.py" in done.stderr, names("failed")) == (2, True, ["2.1"])
+
+
+def with_variables(*assignments, options=("--resume",)):
+    return cli(*MAP, *options, *(f"--env={assignment}" for assignment in assignments), *ECHO)
+
+
+@pytest.mark.slow
+def test_a_changed_variable_is_named_and_stops_a_resumption_unless_it_is_allowed():
+    write({"items.txt": "a\nbad\n"})
+    with_variables("RATE=1", "MAX_TOKENS=5", "SAME=1", options=())
+
+    refused = with_variables("RATE=2", "SAME=1", "EXTRA=1")
+
+    assert (refused.returncode, names("failed")) == (2, ["2.1"])
+    assert re.search("EXTRA, MAX_TOKENS, RATE.*--allow-env-change", refused.stderr)
+    now = "RATE=2", "MAX_TOKENS=5", "SAME=1"
+    allowed = with_variables(*now, options=["--resume", "--allow-env-change", "RATE"])
+    assert (allowed.returncode, "RATE" in allowed.stderr) == (1, True)
+    again = with_variables(*now)
+    assert (again.returncode, "RATE" in again.stderr) == (1, False)
+
+
+@pytest.mark.slow
+def test_a_rotated_token_is_named_and_goes_on_and_no_value_is_stored():
+    write({"items.txt": "a\nbad\n"})
+    with_variables("HF_TOKEN=hunter2-old", "COPY=hunter2-old", options=())
+    first = json.loads(Path("out/sweep.json").read_text())
+
+    done = with_variables("HF_TOKEN=hunter2-new", "COPY=hunter2-old")
+
+    assert (names("failed"), "HF_TOKEN" in done.stderr) == (["2.1", "2.2"], True)
+    assert "hunter2" not in f"{tree('out')} {done.stderr}"
+    shutil.rmtree("out")
+    with_variables("HF_TOKEN=hunter2-old", "COPY=hunter2-old", options=())
+    second = json.loads(Path("out/sweep.json").read_text())
+    assert len({*first["env"].values(), *second["env"].values()}) == 4
+
+
+@pytest.mark.slow
+def test_variables_are_compared_once_they_are_recorded_and_an_item_has_succeeded():
+    write({"items.txt": "a\nbad\n"})
+    with_variables("RATE=1", options=())
+    shutil.rmtree("out/done")
+    assert with_variables("RATE=2").returncode == 1
+
+    stored = json.loads(Path("out/sweep.json").read_text())
+    write({"out/sweep.json": json.dumps({k: v for k, v in stored.items() if k not in ("env", "salt")})})
+
+    assert [with_variables(f"RATE={rate}").returncode for rate in (3, 3, 4)] == [1, 1, 2]
 
 
 def test_an_item_is_not_pasted_into_python_code():

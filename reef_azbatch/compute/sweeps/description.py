@@ -1,12 +1,13 @@
 """What makes two sweeps the same, so that one may go on in the other's folder."""
 
 import itertools
+import secrets
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reef_azbatch.compute.sweeps import shipped
+from reef_azbatch.compute.sweeps import shipped, variables
 from reef_azbatch.compute.sweeps.items import ItemList
 from reef_azbatch.compute.sweeps.plan import Plan
 from reef_azbatch.compute.sweeps.program import LOOSE, OWN_OUTPUT, Program, checksums
@@ -16,7 +17,7 @@ from reef_azbatch.driver.folder_contents import FORMAT_FILE, SWEEP_FOLDER, SWEEP
 
 @dataclass(frozen=True)
 class Description:
-    """`sweep.json`. It leaves out variables and SAS tokens, which may be secret."""
+    """`sweep.json`. It leaves out the values of variables and SAS tokens, which may be secret."""
 
     count: int
     command: list[str] | None
@@ -27,6 +28,8 @@ class Description:
     id: str | None = None  # Of a detached sweep.
     # By setting, the checksums of what the command runs on. None where the sweep did not record them.
     program: Program | None = None
+    env: dict[str, str] | None = None  # The hash of each variable of a command. None where not recorded.
+    salt: str | None = None
 
 
 def describe(
@@ -35,7 +38,10 @@ def describe(
     pieces: Sequence[Piece],
     id: str | None = None,
     program: Program | None = None,
+    salt: str | None = None,
 ) -> Description:
+    """To be compared with an earlier description, it needs that one's `salt`."""
+    salt = salt or secrets.token_hex(16)
     own = (shipped.member_for(item.text, Path(item.text)) for item in items) if plan.each else ()
     return Description(
         count=items.count,
@@ -46,6 +52,8 @@ def describe(
         each=shipped.checksums(itertools.chain.from_iterable(own)),
         id=id,
         program=program,
+        env=variables.hashes(plan.env, salt) if plan.command else None,
+        salt=salt,
     )
 
 

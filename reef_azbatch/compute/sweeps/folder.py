@@ -3,13 +3,14 @@
 import contextlib
 import errno
 import os
+import shlex
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from reef_azbatch.compute.sweeps import formats
+from reef_azbatch.compute.sweeps import formats, variables
 from reef_azbatch.compute.sweeps.blob_versions import BLOBS
 from reef_azbatch.compute.sweeps.description import (
     Description,
@@ -87,8 +88,14 @@ class ResultsFolder:
             raise _damaged(items)
         return earlier, items
 
-    def begin(self, description: Description, items: ItemList, *, resume: bool) -> Ledger:
-        """Start here, or go on. Items that failed in earlier runs count as missing."""
+    def begin(
+        self, description: Description, items: ItemList, *, resume: bool, may_change: Container[str] = ()
+    ) -> Ledger:
+        """Start here, or go on. Items that failed in earlier runs count as missing.
+
+        Args:
+            may_change: The variables that, like credentials, may differ from the last run's.
+        """
         if not resume:
             self.create(description, items)
             return Ledger(self._count)
@@ -107,9 +114,17 @@ class ResultsFolder:
                 f"{self.path} holds the results of a different sweep. {' '.join(changes)} "
                 "Undo that to resume, or name another folder."
             )
+        changed = variables.changed(earlier.env, description.env) if ledger.done else []
+        if names := [n for n in changed if n not in may_change and not variables.CREDENTIAL.fullmatch(n)]:
+            options = shlex.join(word for name in names for word in ("--allow-env-change", name))
+            raise BadInput(
+                f"The results in {self.path} come from a run whose --env differs in {', '.join(names)}. Undo "
+                f"that to resume, or name another folder. If the results do not depend on it, add {options}"
+            )
         # What the next resumption is compared with.
         program = description.program if earlier.program is None or not ledger.done else earlier.program
-        if (updated := with_own_output(replace(earlier, program=program), description)) != earlier:
+        updated = replace(earlier, program=program, env=description.env, salt=description.salt)
+        if (updated := with_own_output(updated, description)) != earlier:
             with saving(self.path):
                 self._describe(updated)
         return ledger
