@@ -168,3 +168,13 @@ def test_other_content_under_the_same_name_is_not_taken_for_the_output():
     assert "output of 50 items" in done.stderr
     finish("-k", "--resume", third="break")
     assert lines() == other + ALL
+
+
+@slow
+def test_every_resumption_says_what_went_to_another_file():
+    finish(third=FAIL)
+    finish("--resume", third=FAIL, to="rest.txt")
+
+    third = finish("--resume", third=FAIL, to="rest.txt")
+
+    assert "49 items was printed by an earlier run" in third.stderr

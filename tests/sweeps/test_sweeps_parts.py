@@ -370,6 +370,14 @@ def test_a_folder_that_lists_what_is_left_out_and_no_program_resumes_and_then_ha
         begin(resume=True, modules=["rates.py"])
 
 
+def test_a_secret_file_that_was_shipped_by_name_is_missed():
+    write({"prod.env": "RATE=1"})
+    begin(resume=False, files=["prod.env"])
+
+    with pytest.raises(BadInput, match=r"'prod.env' is gone"):
+        begin(resume=True, files=[])
+
+
 def test_a_changed_file_of_one_item_is_named():
     Path("a").write_text("one")
     begin(resume=False, items=["a"], files=[], each=True)

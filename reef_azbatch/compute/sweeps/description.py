@@ -68,7 +68,9 @@ def differences(old: Description, old_items: ItemList, new: Description, items: 
         yield f"Item {changed[0].number} was {changed[0].text!r}, and is now {changed[1].text!r}."
     elif old.count == new.count:
         yield from file_differences(old.each, new.each, old.each.keys() | new.each.keys())
-    yield from file_differences(old.files, new.files, _comparable(old.files, new.files))
+    yield from file_differences(
+        old.files, new.files, _comparable(old.files, new.files, shipped_all=old.program is None)
+    )
     if old.outputs != new.outputs:
         yield f"The output patterns were {_words(old.outputs)}, and are now {_words(new.outputs)}."
     if old.outputs_to != new.outputs_to:
@@ -99,7 +101,7 @@ def with_own_output(old: Description, new: Description) -> Description:
     return replace(old, files=merged(old.files, new.files), program=program)
 
 
-def _comparable(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+def _comparable(old: dict[str, str], new: dict[str, str], *, shipped_all: bool = False) -> Iterator[str]:
     """The names that differ, but for results, a map's own output, and what shipped folders leave out."""
     names = old.keys() | new.keys()
     results = _folders_with(names, f"{SWEEP_FOLDER}/{SWEEP_LOCK}", FORMAT_FILE)
@@ -108,7 +110,7 @@ def _comparable(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
         if old.get(name) == new.get(name) or OWN_OUTPUT in (old.get(name), new.get(name)):
             continue
         # Version 0.1.0 shipped what is left out today, and so its sweeps list such files.
-        left_out = name not in new and (name.startswith(environments) or is_left_out(name))
+        left_out = shipped_all and name not in new and (name.startswith(environments) or is_left_out(name))
         if not left_out and not name.startswith(results):
             yield name
 

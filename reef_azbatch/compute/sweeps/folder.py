@@ -123,7 +123,8 @@ class ResultsFolder:
             )
         # What the next resumption is compared with.
         program = description.program if earlier.program is None or not ledger.done else earlier.program
-        updated = replace(earlier, program=program, env=description.env, salt=description.salt)
+        files = description.files if earlier.program is None else earlier.files
+        updated = replace(earlier, files=files, program=program, env=description.env, salt=description.salt)
         if (updated := with_own_output(updated, description)) != earlier:
             with saving(self.path):
                 self._describe(updated)

@@ -118,7 +118,7 @@ class Printed:
                 else:
                     slot = min(before, _ELSEWHERE) if self._target.inode and before > 0 else max(before, 0)
                 self._note(number, printed=slot > 0)
-                self.elsewhere += slot > 0 and not same
+                self.elsewhere += slot > 0 and (not same or self._went_elsewhere(number, slot))
                 new.write(_SLOT.pack(slot))
         flush(staged)
         os.replace(staged, self._folder.printed)
@@ -149,6 +149,12 @@ class Printed:
                     self.begun = number, self._size - start
                     return -end - 1
         return 0
+
+    def _went_elsewhere(self, number: int, slot: int) -> bool:
+        """An empty output at the start of the file has the same slot."""
+        with contextlib.suppress(OSError):
+            return slot == _ELSEWHERE and self._output(number).stat().st_size > 0
+        return False
 
     def _holds(self, output: Path, start: int) -> bool:
         """Whether stdout, from `start` to its end or the output's, is that output."""
