@@ -154,3 +154,27 @@ def test_what_a_reader_left_in_the_pipe_is_printed_again():
     finish("-k", "--resume")
 
     assert [taken, *lines()] == ALL
+
+
+@slow
+def test_other_content_under_the_same_name_is_not_taken_for_the_output():
+    finish("-k", third="break")
+    other = ["x" * (len(line) - 1) + "\n" for line in ALL]
+    Path("all.txt").write_text("".join(other))
+
+    done = finish("-k", "--resume", third="break")
+
+    assert (done.returncode, lines()) == (0, other + ALL)
+    assert "output of 50 items" in done.stderr
+    finish("-k", "--resume", third="break")
+    assert lines() == other + ALL
+
+
+@slow
+def test_every_resumption_says_what_went_to_another_file():
+    finish(third=FAIL)
+    finish("--resume", third=FAIL, to="rest.txt")
+
+    third = finish("--resume", third=FAIL, to="rest.txt")
+
+    assert "49 items was printed by an earlier run" in third.stderr

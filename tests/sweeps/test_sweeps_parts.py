@@ -98,6 +98,26 @@ CODE = """
     jq -r --arg a b .{} file
     psql db -c 'select {}'
     env -S 'tool {}'
+    julia --threads 4 -e 'f({})'
+    julia --project -O 3 --threads auto --sysimage my.so -e 'f({})'
+    pwsh -ExecutionPolicy Bypass -COMMAND Get-Item {}
+    sqlite3 my.db 'select {}'
+    sqlite3 -csv -separator , my.db
+    sqlite3 -cmd '.import {} t' my.db .quit
+    duckdb -c 'select {}'
+    duckdb my.db 'select {}'
+    mysql -u me -psecret db -Be 'select {}'
+    mariadb --execute={}
+    time -v sed s/a/{}/ file
+    time -o times.txt sed s/a/{}/ file
+    sudo -n python -c {}
+    uv run --quiet --with jq python -c {}
+    conda run -p ./env python -c {}
+    mpirun --oversubscribe python -c {}
+    ./wrapper awk '$1 == {}' file
+    ./wrapper awk '/{}/ {print}' file
+    ./wrapper sed 's/a/the {}/' file
+    ./wrapper psql -c 'select {}'
 """
 DATA = """
     sh -c 'echo "$1"' sh {}
@@ -129,6 +149,18 @@ DATA = """
     jq --arg item {} '.[$item]' file
     jq . {}
     psql -d {} -c 'select 1'
+    pwsh -NonInteractive -File s.ps1 {}
+    pwsh -ExecutionPolicy Bypass -File s.ps1 -c {}
+    uv run --quiet fit.py --model sed {}
+    uv run --compile-bytecode fit.py sed {}
+    uv run --no-sync fit sed {}
+    time -v ./fit sed {}
+    uv run --with jq job_{}.py
+    grep -c sed 'my data/{}'
+    julia --threads 4 fit.jl -e {}
+    sqlite3 -separator , {} 'select 1'
+    duckdb -readonly {} -c 'select 1'
+    mysql -psecret -e 'select 1' {}
 """
 
 
@@ -172,6 +204,34 @@ def test_results_and_secrets_are_items_only_by_name(pattern, earlier, found):
     write(dict.fromkeys([*names.split(), ".env", ".hidden", "reef-azbatch.toml"], ""))
 
     assert matching_files(pattern, Path("out").resolve(), print, earlier) == found
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("cases/*.env", ["cases/a.env"]),
+        ("**/*.env", ["cases/a.env"]),
+        ("**/*", ["b.toml"]),
+        ("*.toml", ["b.toml"]),
+        ("reef-results/j/*/o.csv", ["reef-results/j/rank-0/o.csv"]),
+        ("reef-results/**/o.csv", ["reef-results/j/rank-0/o.csv"]),
+        ("latest/*/o.csv", ["latest/rank-0/o.csv"]),
+    ],
+)
+def test_a_pattern_takes_the_suffix_or_the_results_that_it_spells_out(pattern, found):
+    names = "cases/a.env .env b.toml reef-azbatch.toml reef-results/j/rank-0/o.csv reef-results/m/done/o.csv"
+    write(dict.fromkeys([*names.split(), "reef-results/m/.sweep/lock"], ""))
+    Path("cases/link.env").symlink_to("../.env")
+    Path("latest").symlink_to("reef-results/j")
+
+    assert matching_files(pattern, Path("reef-results").resolve(), print) == found
+
+
+def test_a_sweep_s_own_results_are_never_its_items():
+    write({"out/.sweep/lock": "", "out/done/1/stdout": ""})
+
+    with pytest.raises(BadInput, match="matches only files that are passed over"):
+        matching_files("out/done/*/stdout", Path("out").resolve(), print)
 
 
 def test_a_list_may_reach_its_limits_and_a_stored_one_pass_them():
@@ -238,6 +298,7 @@ def test_a_file_counts_as_changed_by_its_content_alone():
 PROJECT = {
     "app/pyproject.toml": "[project]",
     "app/src/model.py": "one",
+    "app/VERSION": "1",
     "tool-1-py3-none-any.whl": "one",
     "needs.txt": "--extra-index-url https://me:one@index.invalid/\n-r more.txt",
     "more.txt": "numpy==2",
@@ -258,6 +319,10 @@ def with_requirements():
     [
         ({"app/src/model.py": "two"}, NEEDS, "'src/model.py' has changed"),
         ({"tool-1-py3-none-any.whl": "two"}, NEEDS, "'tool-1-py3-none-any.whl' has changed"),
+        ({"app/VERSION": "2"}, NEEDS, "'./VERSION' has changed"),
+        ({"app/helper.py": ""}, NEEDS, "'helper.py' is new"),
+        ({"app/setup.cfg": ""}, NEEDS, "'setup.cfg' is new"),
+        ({"app/src/rates.csv": ""}, NEEDS, "'src/rates.csv' is new"),
         ({"more.txt": "numpy==3"}, NEEDS, "'needs.txt' has changed"),
         ({}, [*NEEDS[:3], "scipy==2"], "'scipy' has changed"),
         ({}, [*NEEDS, "pandas"], "'pandas' is new"),
@@ -284,6 +349,14 @@ def test_a_moved_project_a_new_token_a_comment_and_other_results_are_no_change()
     assert "index.invalid" not in Path("out/sweep.json").read_text()
 
 
+@pytest.mark.usefixtures("with_requirements")
+def test_logs_and_notes_that_appear_at_the_top_of_a_project_are_no_change():
+    for text in ("first", "second"):
+        write(dict.fromkeys(["app/run.log", "app/notes.md", "app/all.txt"], text))
+
+        assert begin(resume=True, files=[], requirements=NEEDS).done == 1
+
+
 @pytest.mark.usefixtures("earlier")
 def test_a_folder_that_lists_what_is_left_out_and_no_program_resumes_and_then_has_one():
     stored = json.loads(Path("out/sweep.json").read_text())
@@ -295,6 +368,14 @@ def test_a_folder_that_lists_what_is_left_out_and_no_program_resumes_and_then_ha
     write({"rates.py": "two"})
     with pytest.raises(BadInput, match=r"'rates.py' has changed"):
         begin(resume=True, modules=["rates.py"])
+
+
+def test_a_secret_file_that_was_shipped_by_name_is_missed():
+    write({"prod.env": "RATE=1"})
+    begin(resume=False, files=["prod.env"])
+
+    with pytest.raises(BadInput, match=r"'prod.env' is gone"):
+        begin(resume=True, files=[])
 
 
 def test_a_changed_file_of_one_item_is_named():
