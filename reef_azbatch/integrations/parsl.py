@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -50,7 +49,7 @@ class BatchExecutor(HighThroughputExecutor):
             )
         self._batch = provider or BatchProvider()
         self._sending = threading.Lock()
-        self._delivered: set[str] = set()  # The paths of the files that apps have sent back.
+        self._files = parsl_files.DriverFiles()
         quoted = DEFAULT_LAUNCH_CMD
         for path in ("{cert_dir}", "{logdir}", "{logconf}"):  # Any of them may have a space in it.
             quoted = quoted.replace(path, f'"{path}"')
@@ -92,19 +91,19 @@ class BatchExecutor(HighThroughputExecutor):
             parts = [parsl_tasks.dump_function(func), parsl_tasks.dump(args), parsl_tasks.dump(kwargs)]
         except TypeError as error:
             raise SerializationError(func.__name__) from error
-        wanted = list(parsl_files.wanted_outputs(kwargs))
-        if b"remote_side_bash_executor" in parts[0]:  # A bash app, under however many wrappers.
-            wanted += parsl_files.wanted_streams(kwargs, self.run_dir)
-        inputs = parsl_files.read_inputs(args, kwargs, self._delivered)
+        outputs = parsl_files.relative_paths(kwargs.get("outputs", ()))
+        is_bash = b"remote_side_bash_executor" in parts[0]  # Under however many wrappers.
+        streams = list(parsl_files.wanted_streams(kwargs, self.run_dir)) if is_bash else []
+        inputs = self._files.read(args, kwargs, outputs)
         context: dict[str, Any] = {
-            "task_executor": {"f": f"{parsl_tasks.__name__}.run", "a": (inputs, wanted)}
+            "task_executor": {"f": f"{parsl_tasks.__name__}.run", "a": (inputs, outputs, streams)}
         }
         if resource_specification:
             context["resource_spec"] = resource_specification
         send = partial(self.submit_payload, context, pack_buffers(parts))
         attempt = send()
         future = HTEXFuture(attempt.parsl_executor_task_id)
-        self._follow(attempt, future, send, FREE_NODE_LOSSES)
+        self._follow(attempt, future, send, Path.cwd(), FREE_NODE_LOSSES)
         return future
 
     def submit_payload(self, context: dict[str, Any], buffer: bytes) -> HTEXFuture:
@@ -112,18 +111,22 @@ class BatchExecutor(HighThroughputExecutor):
             return super().submit_payload(context, buffer)
 
     def _follow(
-        self, attempt: Future[Any], future: Future[Any], send: Callable[[], Future[Any]], free_losses: int
+        self,
+        attempt: Future[Any],
+        future: Future[Any],
+        send: Callable[[], Future[Any]],
+        folder: Path,
+        free_losses: int,
     ) -> None:
         def settle(attempt: Future[Any]) -> None:
             error = attempt.exception()
             cause = self._batch.loss_of(error.manager_id.decode()) if isinstance(error, ManagerLost) else None
             try:
                 if cause is Cause.PREEMPTED or (cause and cause.by_platform and free_losses):
-                    self._follow(send(), future, send, free_losses - (cause is not Cause.PREEMPTED))
+                    self._follow(send(), future, send, folder, free_losses - (cause is not Cause.PREEMPTED))
                     return
                 data, files = attempt.result()
-                parsl_files.deliver(files)
-                self._delivered.update(os.path.normpath(wanted.path) for wanted, _ in files)
+                self._files.deliver(folder, files)
                 result = parsl_tasks.load_result(data)
             except Exception as failure:
                 future.set_exception(failure)

@@ -8,7 +8,7 @@ unpickled apart from Parsl's message, because one that fails to load there ends 
 import contextlib
 import io
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any
@@ -18,7 +18,8 @@ from parsl.app.errors import RemoteExceptionWrapper
 from parsl.serialize import deserialize, facade, serialize
 from parsl.serialize.errors import DeserializationError
 
-from reef_azbatch.integrations.parsl_files import Returned, Wanted, collect, place, redirect_streams
+from reef_azbatch.integrations.parsl_files import Copy, Stream
+from reef_azbatch.integrations.parsl_node_files import AppFiles
 from reef_azbatch.integrations.unpickling import explain
 from reef_azbatch.protocol.exceptions import reduce_exception
 from reef_azbatch.protocol.generators import reduce_generator
@@ -89,16 +90,18 @@ def _has_module_globals(function: FunctionType) -> bool:
     return function.__globals__ is getattr(module, "__dict__", None)
 
 
-def run(buffer: bytes, inputs: Mapping[str, bytes], wanted: Sequence[Wanted]) -> tuple[bytes, list[Returned]]:
+def run(
+    buffer: bytes, inputs: Sequence[Copy], outputs: Sequence[str], streams: Sequence[Stream]
+) -> tuple[bytes, list[Copy]]:
     """On the worker, in place of Parsl's `execute_task`."""
     try:
         function, args, kwargs = facade.unpack_apply_message(buffer)
     except (Exception, SystemExit) as error:
         raise explain(error) from error
-    place(inputs)
-    with redirect_streams(wanted, kwargs) as sources:
+    with AppFiles(outputs, streams) as files:
+        files.prepare(inputs, kwargs)
         result = function(*args, **kwargs)
-        return dump(result), collect(sources)
+        return dump(result), files.collect()
 
 
 def load_result(data: bytes) -> Any:

@@ -15,6 +15,7 @@ from reef_azbatch import BadInput
 
 PROGRAM = "process_worker_pool"
 COMMAND = ("python", "-m", "reef_azbatch.integrations.parsl_worker")
+PRIVATE_FOLDER = "REEF_PARSL_FOLDER"  # The variable that names a folder for the pool's own files.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class WorkerCommand:
 
     def config(self, address: tuple[str, int], pool_id: str, worker_init: str) -> str:
         """What `main` reads. Of an option that is given twice, the last counts."""
-        ours = [f"--addresses={address[0]}", f"--port={address[1]}", f"--uid={pool_id}", "--logdir=logs"]
+        ours = [f"--addresses={address[0]}", f"--port={address[1]}", f"--uid={pool_id}"]
         return json.dumps({"arguments": self.arguments + ours, "files": self.files, "init": worker_init})
 
 
@@ -66,6 +67,8 @@ def main() -> None:
     config = json.loads(Path(os.environ["REEF_CONFIG"]).read_bytes())
     private = tempfile.mkdtemp()  # Mode 700, as Parsl demands, and removed with the process's TMPDIR.
     arguments, files = config["arguments"], config["files"]
+    os.environ[PRIVATE_FOLDER] = private
+    arguments.append(f"--logdir={private}/logs")  # In the working folder they would pass for apps' outputs.
     for name, data in files.items():
         Path(private, name).write_bytes(base64.b64decode(data))
     if "client.key_secret" in files:

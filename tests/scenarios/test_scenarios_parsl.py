@@ -14,7 +14,7 @@ import pytest
 from driving import PATIENCE, until
 from parsl import File
 from parsl.app.errors import BashExitFailure
-from parsl.executors import HighThroughputExecutor
+from parsl.executors import HighThroughputExecutor, ThreadPoolExecutor
 from parsl.executors.errors import BadStateException
 from parsl.executors.high_throughput.errors import ManagerLost
 from parsl.jobs.errors import TooManyJobFailuresError
@@ -59,6 +59,35 @@ def app(kernel, function, kind=parsl.python_app):
     return kind(
         FunctionType(function.__code__, script, None, function.__defaults__, function.__closure__), kernel
     )
+
+
+def shell(kernel):
+    bash = app(kernel, lambda line, inputs=(), outputs=(), stdout=None, stderr=None: line, parsl.bash_app)
+
+    def run(line, inputs=(), outputs=(), wait=True, **streams):
+        future = bash(line, inputs=list(map(File, inputs)), outputs=list(map(File, outputs)), **streams)
+        return future.result(PATIENCE) if wait else future
+
+    return run
+
+
+@pytest.fixture(params=["threads", "batch"])
+def sh(request, tmp_path_factory):
+    """Runs a bash app. Parsl's local executor shows that a test expects the right files."""
+    if request.param == "batch":
+        yield shell(request.getfixturevalue("kernel"))
+    else:
+        with loaded(ThreadPoolExecutor(), tmp_path_factory.mktemp("runinfo")) as kernel:
+            yield shell(kernel)
+
+
+def texts(folder):
+    files = filter(Path.is_file, Path(folder).rglob("*"))
+    return {str(file.relative_to(folder)): file.read_text() for file in files}
+
+
+def wait_for(path):
+    return f"timeout {PATIENCE} sh -c 'until test -e {path}; do sleep 0.01; done'"
 
 
 def occupy(folder):
@@ -144,6 +173,170 @@ def test_outputs_come_back_and_reach_later_apps(kernel):
     assert read(inputs=made.outputs).result(PATIENCE) == 0
     with pytest.raises(ReefError, match=r"huge.*128 MiB.*Blob"):
         make("truncate -s 200M huge", outputs=[File("huge")]).result(PATIENCE)
+
+
+def test_only_what_an_app_changed_comes_back(sh):
+    sh("mkdir kept; echo old | tee kept/edited kept/deleted kept/moved", outputs=["kept"])
+    Path("kept/edited").write_text("mine\n")
+    Path("kept/deleted").unlink()
+    sh("mv kept/moved kept/new", outputs=["kept"])
+
+    assert texts("kept") == {"edited": "mine\n", "new": "old\n"}
+
+
+def test_an_app_appends_to_an_output_as_it_is_on_the_driver(sh):
+    Path("list").write_text("mine\n")
+    for word in "ab":
+        sh(f"echo {word} >>list", outputs=["list"])
+    assert Path("list").read_text() == "mine\na\nb\n"
+
+    for future in [sh(f"echo {n} >>list", outputs=["list"], wait=False) for n in range(8)]:
+        future.result(PATIENCE)
+    assert sorted(Path("list").read_text().split()) == [*"01234567ab", "mine"]
+
+    Path("list").unlink()
+    sh("echo c >>list", outputs=["list"])
+    assert Path("list").read_text() == "c\n"
+
+
+def test_an_output_that_is_too_large_to_send_is_left_alone(kernel):
+    with open("vast", "wb") as file:
+        file.truncate(200 << 20)
+
+    with pytest.raises(ReefError, match=r"vast.*128 MiB"):
+        shell(kernel)("echo more >>vast", outputs=["vast"])
+    assert Path("vast").stat().st_size == 200 << 20
+
+
+def test_replacing_a_file_that_the_app_never_saw_is_not_silent(kernel, caplog):
+    sh = shell(kernel)
+    Path("rerun").mkdir()
+    Path("rerun/old").write_text("mine\n")
+    Path("rerun/old").chmod(0o600)
+    sh("mkdir -p rerun; echo a | tee rerun/old rerun/new", outputs=["rerun"])
+    sh("echo b | tee -a rerun/old rerun/new", outputs=["rerun"])
+
+    assert (warnings(caplog).count("rerun/old"), warnings(caplog).count("rerun/new")) == (1, 0)
+    assert Path("rerun/old").stat().st_mode & 0o777 == 0o600
+
+
+def test_inputs_match_outputs_above_and_below_them(kernel):
+    sh = shell(kernel)
+    sh("mkdir up down; echo a >up/a; echo b >down/b", outputs=["up", "down/b"])
+    sh("rm -r up down")  # As in another container.
+    sh("cat up/a down/b >joined", inputs=["./up/a", "down"], outputs=["joined"])
+
+    assert Path("joined").read_text() == "a\nb\n"
+
+
+def test_an_input_does_not_replace_a_newer_copy(sh):
+    sh("echo a >grown", outputs=["grown"])
+    sh("echo b >>grown", inputs=["grown"])
+    sh("cp grown copied", inputs=["grown"], outputs=["copied"])
+
+    assert Path("copied").read_text() == "a\nb\n"
+
+
+def test_the_users_own_files_in_an_output_folder_are_not_sent(kernel):
+    sh = shell(kernel)
+    sh("mkdir project; touch project/made", outputs=["project/made", "project"])
+    sh("echo >single", outputs=["single"])
+    Path("project/.env").write_text("KEY=secret")
+    sh("rm -r project; rm single")
+    sh("ls -A project >listing", inputs=["project"], outputs=["listing"])
+    sh("ls -A project >>listing", inputs=["project/.env", "."], outputs=["listing", "project"])
+
+    assert Path("listing").read_text() == "made\nmade\n"
+
+
+def test_a_stream_may_be_an_output(sh):
+    for word in "ab":
+        sh(f"echo {word}", stdout="o.txt", outputs=["o.txt"])
+        sh(f"echo {word}", stdout="with/log", outputs=["with"])
+
+    assert texts(".") == {"o.txt": "a\nb\n", "with/log": "a\nb\n"}
+
+
+def test_an_app_finds_its_log_and_the_logs_folder(sh):
+    Path("own.log").write_text("before\n")
+    sh("echo a; tail -n1 own.log >seen", stdout="own.log", outputs=["seen"])
+    sh("echo b; cp new/log new/copy", stdout=("new/log", "w"), outputs=["new/copy"])
+
+    assert texts(".") == {"own.log": "before\na\n", "seen": "a\n", "new/log": "b\n", "new/copy": "b\n"}
+
+
+def test_apps_that_share_a_log_add_each_line_once(sh, tmp_path):
+    log, started, go = "common/log", tmp_path / "started", tmp_path / "go"
+    first = sh(f"echo a; touch {started}; {wait_for(go)}; echo d", stdout=log, wait=False)
+    until(started.exists)
+    sh("echo b", stdout=log, outputs=["common"])
+    sh(f"grep -q b {log} && echo c", stdout=log, inputs=[log])
+    go.touch()
+    first.result(PATIENCE)
+
+    assert Path(log).read_text() == "a\nb\nc\nd\n"
+
+
+def test_modes_and_empty_folders_travel_both_ways(kernel):
+    sh = shell(kernel)
+    sh("mkdir -p empty bin/sub; echo true >bin/tool", outputs=["empty", "bin"])
+    sh("chmod 750 bin/tool", outputs=["bin/tool"])
+    assert Path("bin/tool").stat().st_mode & 0o777 == 0o750
+    assert Path("empty").is_dir()
+
+    sh("rm -r empty bin")
+    assert sh("bin/tool && test -d empty -a -d bin/sub", inputs=["empty", "bin"]) == 0
+
+
+def test_an_output_appears_whole_and_through_a_link(kernel):
+    Path("target").write_text("old\n")
+    Path("link").symlink_to("target")
+    with open("target") as reader:
+        shell(kernel)("echo new >link", outputs=["link"])
+        assert reader.read() == "old\n"
+
+    assert texts(".") == {"target": "new\n", "link": "new\n"}
+
+
+def test_a_link_to_a_folder_brings_its_files(sh):
+    sh("mkdir -p runs/1; echo a >runs/1/a; ln -s 1 runs/latest; ln -s .. runs/1/up", outputs=["runs"])
+
+    assert Path("runs/latest/a").read_text() == "a\n"
+
+
+def test_the_working_folder_may_be_an_output(sh):
+    sh("mkdir dot; echo a >dot/a", outputs=["."])
+    sh("cp dot/a dot.txt", inputs=["."], outputs=["."])
+
+    assert texts(".") == {"dot/a": "a\n", "dot.txt": "a\n"}
+    assert sorted(os.listdir()) == ["dot", "dot.txt"]
+
+
+@slow
+def test_files_follow_apps_from_one_container_to_another_and_back(batch_emulator, tmp_path, caplog):
+    provider = BatchProvider(batch_emulator.settings, nodes_per_block=2)
+    with loaded(BatchExecutor(provider)) as kernel:
+        sh = shell(kernel)
+
+        def hold(turn):
+            future = sh(f"touch {tmp_path}/held{turn}; {wait_for(tmp_path / f'go{turn}')}", wait=False)
+            until(Path(f"held{turn}").exists)
+            return future
+
+        held = hold(0)
+        for turn in range(4):
+            line = f"mkdir -p out; rm -f out/last*; touch out/last{turn}; echo {turn} | tee -a out/all"
+            sh(f"{line}; ls out >out/seen", outputs=["out"], stdout="out/log")
+            sh("echo $REEF_CONTAINER_ID", stdout="containers")
+            previous, held = held, hold(turn + 1)
+            Path(f"go{turn}").touch()
+            previous.result(PATIENCE)
+        Path("go4").touch()
+
+    assert len(set(Path("containers").read_text().split())) == 2
+    lines = "0\n1\n2\n3\n"
+    assert texts("out") == {"all": lines, "log": lines, "last3": "", "seen": "all\nlast3\nlog\nseen\n"}
+    assert "out/" not in warnings(caplog)
 
 
 def test_an_exception_comes_back_as_it_was_raised(kernel, monkeypatch):
