@@ -38,6 +38,7 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
             if value is not None or setting.default is not None:
                 parsed = sources.parse(_PARSERS, setting.name, value, f"Setting {setting.name}")
                 object.__setattr__(self, setting.name, parsed)
+        sources.remember_keys(self.access_key, self.storage_connection_string)
         self._check_account(implied_by=["pool_id"] if self.pool_id else [])
         self._check_pool()
         self._check_environment()

@@ -1,22 +1,23 @@
 """What makes two sweeps the same, so that one may go on in the other's folder."""
 
 import itertools
+import secrets
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reef_azbatch.compute.sweeps import shipped
+from reef_azbatch.compute.sweeps import shipped, variables
 from reef_azbatch.compute.sweeps.items import ItemList
 from reef_azbatch.compute.sweeps.plan import Plan
-from reef_azbatch.compute.sweeps.program import OWN_OUTPUT, Program, checksums
+from reef_azbatch.compute.sweeps.program import LOOSE, OWN_OUTPUT, Program, checksums
 from reef_azbatch.driver.file_scan import Piece
 from reef_azbatch.driver.folder_contents import FORMAT_FILE, SWEEP_FOLDER, SWEEP_LOCK, is_left_out
 
 
 @dataclass(frozen=True)
 class Description:
-    """`sweep.json`. It leaves out variables and SAS tokens, which may be secret."""
+    """`sweep.json`. It leaves out the values of variables and SAS tokens, which may be secret."""
 
     count: int
     command: list[str] | None
@@ -27,6 +28,8 @@ class Description:
     id: str | None = None  # Of a detached sweep.
     # By setting, the checksums of what the command runs on. None where the sweep did not record them.
     program: Program | None = None
+    env: dict[str, str] | None = None  # The hash of each variable of a command. None where not recorded.
+    salt: str | None = None
 
 
 def describe(
@@ -35,7 +38,10 @@ def describe(
     pieces: Sequence[Piece],
     id: str | None = None,
     program: Program | None = None,
+    salt: str | None = None,
 ) -> Description:
+    """To be compared with an earlier description, it needs that one's `salt`."""
+    salt = salt or secrets.token_hex(16)
     own = (shipped.member_for(item.text, Path(item.text)) for item in items) if plan.each else ()
     return Description(
         count=items.count,
@@ -46,6 +52,8 @@ def describe(
         each=shipped.checksums(itertools.chain.from_iterable(own)),
         id=id,
         program=program,
+        env=variables.hashes(plan.env, salt) if plan.command else None,
+        salt=salt,
     )
 
 
@@ -60,7 +68,9 @@ def differences(old: Description, old_items: ItemList, new: Description, items: 
         yield f"Item {changed[0].number} was {changed[0].text!r}, and is now {changed[1].text!r}."
     elif old.count == new.count:
         yield from file_differences(old.each, new.each, old.each.keys() | new.each.keys())
-    yield from file_differences(old.files, new.files, _comparable(old.files, new.files))
+    yield from file_differences(
+        old.files, new.files, _comparable(old.files, new.files, shipped_all=old.program is None)
+    )
     if old.outputs != new.outputs:
         yield f"The output patterns were {_words(old.outputs)}, and are now {_words(new.outputs)}."
     if old.outputs_to != new.outputs_to:
@@ -72,7 +82,11 @@ def program_differences(old: Description, new: Description) -> Iterator[str]:
     if old.program is not None and new.program is not None:
         for setting in sorted(old.program.keys() | new.program.keys()):
             before, now = old.program.get(setting, {}), new.program.get(setting, {})
-            yield from file_differences(before, now, _comparable(before, now), f"In {setting},")
+            # Logs, notes and output gather at the top of a project.
+            names = (
+                name for name in _comparable(before, now) if name in before or not name.startswith(LOOSE)
+            )
+            yield from file_differences(before, now, names, f"In {setting},")
 
 
 def with_own_output(old: Description, new: Description) -> Description:
@@ -87,7 +101,7 @@ def with_own_output(old: Description, new: Description) -> Description:
     return replace(old, files=merged(old.files, new.files), program=program)
 
 
-def _comparable(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
+def _comparable(old: dict[str, str], new: dict[str, str], *, shipped_all: bool = False) -> Iterator[str]:
     """The names that differ, but for results, a map's own output, and what shipped folders leave out."""
     names = old.keys() | new.keys()
     results = _folders_with(names, f"{SWEEP_FOLDER}/{SWEEP_LOCK}", FORMAT_FILE)
@@ -96,7 +110,7 @@ def _comparable(old: dict[str, str], new: dict[str, str]) -> Iterator[str]:
         if old.get(name) == new.get(name) or OWN_OUTPUT in (old.get(name), new.get(name)):
             continue
         # Version 0.1.0 shipped what is left out today, and so its sweeps list such files.
-        left_out = name not in new and (name.startswith(environments) or is_left_out(name))
+        left_out = shipped_all and name not in new and (name.startswith(environments) or is_left_out(name))
         if not left_out and not name.startswith(results):
             yield name
 
