@@ -7,12 +7,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from reef_azbatch.compute.evaluators.call import Call, CallEnded, CallMessage, CallProgress
-    from reef_azbatch.compute.evaluators.evaluator import Context, Evaluator
-    from reef_azbatch.compute.executor.pool import Executor
-    from reef_azbatch.compute.fleet import Fleet
-    from reef_azbatch.compute.gang import Gang, GangRestarting, GangStarted
-    from reef_azbatch.compute.sweeps.sweep import Sweep
     from reef_azbatch.core.notices import Cause, EndReason, Node, WaitReason
     from reef_azbatch.driver.container import Container, Request
     from reef_azbatch.driver.events import (
@@ -33,6 +27,7 @@ if TYPE_CHECKING:
     from reef_azbatch.driver.manager import ResourceManager
     from reef_azbatch.driver.output import Output
     from reef_azbatch.driver.process import Process
+    from reef_azbatch.driver.subscription import Subscription
     from reef_azbatch.errors import (
         AllocationError,
         AllocationTimeout,
@@ -60,6 +55,12 @@ if TYPE_CHECKING:
     )
     from reef_azbatch.node.evaluator.current import current_call
     from reef_azbatch.settings import Settings
+    from reef_azbatch.work.executor.call import Call, CallEnded, CallMessage, CallProgress
+    from reef_azbatch.work.executor.evaluator import Context, Evaluator
+    from reef_azbatch.work.executor.executor import Executor
+    from reef_azbatch.work.fleet import Fleet
+    from reef_azbatch.work.gang.gang import Gang, GangRestarting, GangStarted
+    from reef_azbatch.work.sweep.sweep import Sweep
 
 __all__ = [
     "Allocated",
@@ -118,6 +119,7 @@ __all__ = [
     "SettingsError",
     "ShimFailed",
     "Started",
+    "Subscription",
     "Sweep",
     "TimerFired",
     "WaitReason",
@@ -130,16 +132,17 @@ _MODULES = (
     "errors",
     "node.evaluator.current",
     "settings",
-    "core.events",
+    "driver.events",
+    "core.notices",
     "driver.manager",
-    "driver.network",
+    "driver.link.network",
     "driver.output",
-    "compute.fleet",
-    "compute.gang",
-    "compute.evaluators.call",
-    "compute.evaluators.evaluator",
-    "compute.executor.pool",
-    "compute.sweeps.sweep",
+    "work.fleet",
+    "work.gang.gang",
+    "work.executor.call",
+    "work.executor.evaluator",
+    "work.executor.executor",
+    "work.sweep.sweep",
 )
 
 

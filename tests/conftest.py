@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 from driving import Driver
@@ -14,6 +15,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell ignores it in a command that runs in the background, and so would every child of a test.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--azure"):
         config.option.markexpr = "live"
 

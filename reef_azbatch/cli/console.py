@@ -15,7 +15,9 @@ from typing import Any
 
 from tqdm import tqdm
 
+from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE
 from reef_azbatch.driver.output import Output
+from reef_azbatch.errors import ReefError
 from reef_azbatch.units import MIB
 
 # An unfinished line, such as a progress bar, is shown after this long where that cannot split data.
@@ -130,6 +132,12 @@ class Console(logging.Handler):
         """Show what is left of a process's last lines."""
         for stream in self._streams.values():
             self._chores.put(partial(stream.flush, _prefix(rank)))
+
+    def raise_write_error(self) -> None:
+        if isinstance(self.write_error, BrokenPipeError):
+            raise SystemExit(EXIT_BROKEN_PIPE)
+        if self.write_error:
+            raise ReefError(f"Could not write the output: {self.write_error.strerror}.")
 
     def say(self, message: str) -> None:
         text = f"{message}\n".encode(errors="replace")

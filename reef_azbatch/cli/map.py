@@ -56,9 +56,9 @@ def map_command(
     put -- before COMMAND. An item may run more than once. The exit code is 1 if any item failed.
     """
     from reef_azbatch.cli import map_run
-    from reef_azbatch.compute.sweeps.folder import ResultsFolder
-    from reef_azbatch.compute.sweeps.plan import make_plan
-    from reef_azbatch.compute.sweeps.template import refuse_item_as_code
+    from reef_azbatch.work.sweep.folder import ResultsFolder
+    from reef_azbatch.work.sweep.plan import make_plan
+    from reef_azbatch.work.sweep.template import refuse_item_as_code
 
     if (items is None) == (each is None):
         raise BadInput("Say what to run the command for, with either --items FILE or --each GLOB.")
@@ -96,10 +96,14 @@ def map_command(
         refuse_item_as_code(command)
     with map_run.listed(items, each, skip, earlier) as item_list:
         if detach:
-            from reef_azbatch.compute.sweeps import rounds
             from reef_azbatch.jobs.account import lasting
+            from reef_azbatch.work.sweep import submissions
 
-            announce(rounds.start(lasting(settings), plan, item_list, files, send_keys=send_keys))
+            announce(
+                submissions.start(
+                    lasting(settings, runs_work=True), plan, item_list, files, send_keys=send_keys
+                )
+            )
         else:
             code = map_run.run(
                 settings,

@@ -16,15 +16,15 @@ from reef_azbatch.settings import Settings
 from reef_azbatch.units import counted, parse_count
 
 if TYPE_CHECKING:
-    from reef_azbatch.compute.sweeps.sweep import Progress, Sweep
+    from reef_azbatch.work.sweep.sweep import Progress, Sweep
 
 _COMMAND = re.compile(r"reef-azbatch (status|fetch|resume|logs|cancel|sweeps)\b")
 
 
 def sweep_named(id: str, settings: Settings) -> "Sweep | None":
     """None for a job's id."""
-    from reef_azbatch.compute.sweeps.store import ID_PREFIX
-    from reef_azbatch.compute.sweeps.sweep import Sweep
+    from reef_azbatch.work.sweep.store import ID_PREFIX
+    from reef_azbatch.work.sweep.sweep import Sweep
 
     return Sweep(id, settings) if id.startswith(ID_PREFIX) else None
 
@@ -120,7 +120,7 @@ def _advise(progress: "Progress") -> None:
 @_with_own_settings()
 def resume(settings: Settings, count: str | None, send_keys: bool, sweep_id: str) -> None:
     """Run a detached sweep's missing and failed items, in a new job."""
-    from reef_azbatch.compute.sweeps.sweep import Sweep
+    from reef_azbatch.work.sweep.sweep import Sweep
 
     containers = None if count is None else parse_count(count, "-n")
     if Sweep(sweep_id, settings).resume(max_workers=containers, send_keys=send_keys).state == "succeeded":
@@ -136,7 +136,7 @@ def resume(settings: Settings, count: str | None, send_keys: bool, sweep_id: str
 @_with_own_settings()
 def sweeps(settings: Settings, doomed: str | None, as_json: bool) -> None:
     """List the account's detached sweeps."""
-    from reef_azbatch.compute.sweeps.sweep import Sweep
+    from reef_azbatch.work.sweep.sweep import Sweep
 
     if doomed is not None:
         Sweep(doomed, settings).delete()

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import IO
 
 from reef_azbatch.cli.console import Console
-from reef_azbatch.compute.sweeps.folder import CannotSave
-from reef_azbatch.compute.sweeps.ledger import Entry, Ledger, Shelf
-from reef_azbatch.compute.sweeps.own_files import STDOUT
-from reef_azbatch.compute.sweeps.printed import Printed
-from reef_azbatch.compute.sweeps.recorder import Outcome
 from reef_azbatch.errors import ReefError
 from reef_azbatch.units import MIB, counted
+from reef_azbatch.work.sweep.folder import CannotSave
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.own_files import STDOUT
+from reef_azbatch.work.sweep.printed import Printed
+from reef_azbatch.work.sweep.recorder import Outcome
 
 # Past this many, failures are only counted.
 FAILURES_SHOWN = 20

@@ -13,22 +13,22 @@ import click
 from reef_azbatch.cli.console import Console
 from reef_azbatch.cli.map_report import Report
 from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE, say
-from reef_azbatch.compute.sweeps import variables
-from reef_azbatch.compute.sweeps.blob_versions import check_blobs
-from reef_azbatch.compute.sweeps.description import Description, describe
-from reef_azbatch.compute.sweeps.folder import ITEMS, CannotSave, ResultsFolder, saving
-from reef_azbatch.compute.sweeps.items import LIMITS, ItemList, matching_files, read_lines, unreadable
-from reef_azbatch.compute.sweeps.mapper import Mapper, container_count
-from reef_azbatch.compute.sweeps.own_files import OwnOutput
-from reef_azbatch.compute.sweeps.plan import Plan
-from reef_azbatch.compute.sweeps.printed import Printed
-from reef_azbatch.compute.sweeps.program import describe_program
-from reef_azbatch.compute.sweeps.recorder import Recorder
 from reef_azbatch.driver.file_scan import Scanned, scan
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_path
 from reef_azbatch.units import counted, format_seconds
+from reef_azbatch.work.sweep import variables
+from reef_azbatch.work.sweep.blob_versions import check_blobs
+from reef_azbatch.work.sweep.command_runner import CommandRunner, container_count
+from reef_azbatch.work.sweep.description import Description, describe
+from reef_azbatch.work.sweep.folder import ITEMS, CannotSave, ResultsFolder, saving
+from reef_azbatch.work.sweep.items import LIMITS, ItemList, matching_files, read_lines, unreadable
+from reef_azbatch.work.sweep.own_files import OwnOutput
+from reef_azbatch.work.sweep.plan import Plan
+from reef_azbatch.work.sweep.printed import Printed
+from reef_azbatch.work.sweep.program import describe_program
+from reef_azbatch.work.sweep.recorder import Recorder
 
 Stored = tuple[Description, ItemList]
 
@@ -98,7 +98,7 @@ def run(
                     if ledger.missing:
                         with Recorder(ledger, folder.work, folder.keep, report.kept) as recorder, manager:
                             check_blobs(manager, ledger, folder.blob_record, folder.record_blobs)
-                            mapper = Mapper(manager, plan, items, recorder, report)
+                            mapper = CommandRunner(manager, plan, items, recorder, report)
                             mapper.run(container_count(manager, plan))
             except BrokenPipeError:
                 return EXIT_BROKEN_PIPE

@@ -1,17 +1,13 @@
 """`reef-azbatch run`"""
 
-import contextlib
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
 from reef_azbatch.cli.console import Console
 from reef_azbatch.cli.options import launch_options, parse_variables, with_settings
-from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE
-from reef_azbatch.cli.run_gang import GangOptions, gang_options, run_gang
-from reef_azbatch.compute.fleet import Fleet
+from reef_azbatch.cli.run_gang import GangOptions, gang_options, run_gang, tell_outputs
 from reef_azbatch.core.notices import EndReason
 from reef_azbatch.driver.events import (
     Allocated,
@@ -25,9 +21,11 @@ from reef_azbatch.driver.events import (
 )
 from reef_azbatch.driver.launch_spec import LaunchOptions, check_launch
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, ResourceManager, check_size
-from reef_azbatch.errors import BadInput, JobEnded, ReefError
+from reef_azbatch.errors import BadInput, JobEnded
 from reef_azbatch.settings import Settings
-from reef_azbatch.units import counted, parse_count
+from reef_azbatch.units import parse_count
+from reef_azbatch.work.fleet import Fleet
+from reef_azbatch.work.follow import follow
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -71,26 +69,22 @@ def run(
         with Console(size) as console:
             copies = _Copies(size, command, options, console)
             # A container that fails before its copy is launched is replaced; a copy never runs twice.
-            fleet = Fleet(manager, size, **each, replace=lambda lost: not lost.processes)
-            try:
-                copies.follow(fleet)
-            finally:
-                if copies.unfinished:
-                    copies.stop(manager)
+            copies.fleet = Fleet(manager, size, **each, replace=lambda lost: not lost.processes)
+            follow(manager, copies.fleet.observe, copies)
+            copies.exit_code = copies.exit_code or bool(copies.unfinished)
             if copies.failed and size > 1:
                 console.say(f"{copies.failed} of {size} copies failed.")
     _leave(copies.exit_code, console)
 
 
 def _leave(exit_code: int, console: Console) -> NoReturn:
-    if isinstance(console.write_error, BrokenPipeError):
-        raise SystemExit(EXIT_BROKEN_PIPE)
-    if console.write_error:
-        raise ReefError(f"Could not write the output: {console.write_error.strerror}.")
-    raise SystemExit(exit_code)
+    console.raise_write_error()
+    raise SystemExit(int(exit_code))
 
 
 class _Copies:
+    fleet: Fleet
+
     def __init__(self, size: int, command: tuple[str, ...], options: LaunchOptions, console: Console) -> None:
         self._size = size
         self._command = command
@@ -103,33 +97,21 @@ class _Copies:
         self.failed = 0
         self.exit_code = 0
 
-    def follow(self, fleet: Fleet) -> None:
-        events = fleet.events(timeout=0.2)
-        while not self._console.write_error:
-            done = self._size - self.unfinished
-            running, waiting = self._launched - done, self._size - self._launched
-            self._console.progress(done, f"{running} running, {waiting} waiting, {self.failed} failed")
-            with contextlib.suppress(TimeoutError):
-                if (event := next(events, None)) is None:
-                    return
-                self._handle(event)
-                if isinstance(event, Exited | LaunchFailed):
-                    # Through the fleet, which would replace it if it were lost before its `Released`.
-                    fleet.release(event.container)
+    def tick(self) -> None:
+        self._console.raise_write_error()
+        done = self._size - self.unfinished
+        running, waiting = self._launched - done, self._size - self._launched
+        self._console.progress(done, f"{running} running, {waiting} waiting, {self.failed} failed")
 
-    def stop(self, manager: ResourceManager) -> None:
-        """End the job, and still say where the stopped copies' outputs went."""
+    def stop(self) -> None:
         self._stopping = True
-        self.exit_code = self.exit_code or 1
         if self._launched > self._size - self.unfinished and not self._console.write_error:
             self._console.say("Stopping. Press Ctrl-C again not to wait for the copies and their outputs.")
-        manager.close()
-        with contextlib.suppress(ReefError):
-            for event in manager.events():
-                if isinstance(event, Exited):
-                    self._handle(event)
 
-    def _handle(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
+        if isinstance(event, Exited | LaunchFailed):
+            # Through the fleet, which would replace it if it were lost before its `Released`.
+            self.fleet.release(event.container)
         match event:
             case Allocated(container=container):
                 rank, self._launched = self._launched, self._launched + 1
@@ -153,8 +135,8 @@ class _Copies:
                 self._say_once(str(error))
             case EvictionNotice(container=container, seconds_left=seconds):
                 self._console.say(f"Azure takes node {container.node.id} back in {seconds:.0f} s.")
-            case Waiting(count=count, message=message):
-                self._console.say(f"Waiting for {counted(count, 'container')}. {message}")
+            case Waiting():
+                self._console.say(str(event))
 
     def _on_exit(self, rank: int, exited: Exited) -> None:
         code = 128 - exited.exit_code if exited.exit_code < 0 else exited.exit_code
@@ -163,14 +145,7 @@ class _Copies:
             self._console.say(f"Rank {rank} {exited.message}.")
         for error in exited.output_errors:
             self._console.say(f"Rank {rank}: {error}")
-        if exited.outputs_url:
-            self._console.say(f"Rank {rank}'s outputs are under {exited.outputs_url}")
-        if exited.outputs:
-            here = Path.cwd()
-            shown = (
-                exited.outputs.relative_to(here) if exited.outputs.is_relative_to(here) else exited.outputs
-            )
-            self._console.say(f"Rank {rank}'s outputs are in {shown}")
+        tell_outputs(self._console, exited)
 
     def _finish(self, rank: int, code: int) -> None:
         self._console.finish(rank)

@@ -1,6 +1,5 @@
 """`reef-azbatch run --gang`"""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +7,14 @@ from pathlib import Path
 import click
 
 from reef_azbatch.cli.console import Console
-from reef_azbatch.compute import wait_notices
-from reef_azbatch.compute.gang import Gang, GangRestarting, GangStarted, check_gang_launch
 from reef_azbatch.driver.events import Event, EvictionNotice, Exited, Lost, Waiting
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.manager import ResourceManager, SizeOptions
-from reef_azbatch.errors import BadInput, GangFailed, ReefError
+from reef_azbatch.errors import BadInput, GangFailed
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import parse_count
+from reef_azbatch.work.follow import follow
+from reef_azbatch.work.gang.gang import Gang, GangRestarting, GangStarted, check_gang_launch
 
 _OPTIONS = [
     click.option("--gang", is_flag=True, help="Start -n copies together, as ranks of torch.distributed."),
@@ -79,60 +78,63 @@ def run_gang(
         )
         said = ""
         try:
-            _follow(gang, size, restarts, console)
+            follow(manager, gang.observe, _Ranks(gang, size, restarts, console))
         except GangFailed as failure:
             console.say(said := str(failure))
             code = failure.exited.exit_code if failure.exited else 1
             return 128 - code if code < 0 else code or 1, console
         finally:
-            if not gang.done:
-                _stop(gang, manager, console)
-            _tell_outputs(gang, console, said)
+            _sum_up(gang, console, said)
     return 0, console
 
 
-def _follow(gang: Gang, size: int, restarts: int, console: Console) -> None:
-    events, status = gang.events(timeout=0.2), "forming"
-    while not gang.done and not console.write_error:
-        console.progress(len(gang.exits), status)
-        with contextlib.suppress(TimeoutError):
-            event: Event | None = next(events, None)
-            match event:
-                case GangStarted(master=master):
-                    status = "running"
-                    console.say(f"A gang of {size} has formed, with rank 0 at {master}.")
-                case GangRestarting(restart=restart, message=message):
-                    status = "forming again"
-                    console.say(f"{message} Restart {restart} of {restarts}.")
-                case Exited(container=container) | Lost(container=container):
-                    console.finish(container.rank or 0)
-                case EvictionNotice(container=container, seconds_left=seconds):
-                    console.say(f"Azure takes node {container.node.id} back in {seconds:.0f} s.")
-                case Waiting():
-                    console.say(wait_notices.describe(event))
+@dataclass
+class _Ranks:
+    gang: Gang
+    size: int
+    restarts: int
+    console: Console
+    status: str = "forming"
+
+    def tick(self) -> None:
+        self.console.raise_write_error()
+        self.console.progress(len(self.gang.exits), self.status)
+
+    def handle(self, event: Event) -> None:
+        match event:
+            case GangStarted(master=master):
+                self.status = "running"
+                self.console.say(f"A gang of {self.size} has formed, with rank 0 at {master}.")
+            case GangRestarting(restart=restart, message=message):
+                self.status = "forming again"
+                self.console.say(f"{message} Restart {restart} of {self.restarts}.")
+            case Exited(container=container) | Lost(container=container):
+                self.console.finish(container.rank or 0)
+            case EvictionNotice(container=container, seconds_left=seconds):
+                self.console.say(f"Azure takes node {container.node.id} back in {seconds:.0f} s.")
+            case Waiting():
+                self.console.say(str(event))
+
+    def stop(self) -> None:
+        if not self.gang.done and not self.console.write_error:
+            self.console.say("Stopping. Press Ctrl-C again not to wait for the ranks and their outputs.")
+        self.gang.stop()
 
 
-def _stop(gang: Gang, manager: ResourceManager, console: Console) -> None:
-    """End the job, and still put the checkpoint together."""
-    if not console.write_error:
-        console.say("Stopping. Press Ctrl-C again not to wait for the ranks and their outputs.")
-    gang.stop()
-    manager.close()
-    with contextlib.suppress(ReefError):
-        gang.wait()
+def tell_outputs(console: Console, exited: Exited) -> None:
+    if exited.outputs_url:
+        console.say(f"Rank {exited.process.tag}'s outputs are under {exited.outputs_url}")
+    if exited.outputs:
+        console.say(f"Rank {exited.process.tag}'s outputs are in {_shown(exited.outputs)}")
 
 
-def _tell_outputs(gang: Gang, console: Console, said: str) -> None:
+def _sum_up(gang: Gang, console: Console, said: str) -> None:
     for error in gang.output_errors:
         if error not in said:
             console.say(error)
     for exited in gang.exits:
-        rank = exited.process.tag
-        console.finish(rank)
-        if exited.outputs_url:
-            console.say(f"Rank {rank}'s outputs are under {exited.outputs_url}")
-        if exited.outputs:
-            console.say(f"Rank {rank}'s outputs are in {_shown(exited.outputs)}")
+        console.finish(exited.process.tag)
+        tell_outputs(console, exited)
     if gang.checkpoint:
         console.say(f"The checkpoint is in {_shown(gang.checkpoint)}")
 

@@ -106,6 +106,7 @@ class StreamDropped(TaskInput):
 class ProcessStarted(TaskInput):
     process_id: str
     pid: int
+    folder: bytes = b""
 
 
 @dataclass(frozen=True)

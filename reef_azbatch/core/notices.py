@@ -138,6 +138,7 @@ class Started:
     container_id: str
     process_id: str
     pid: int
+    folder: bytes = b""
 
 
 @dataclass(frozen=True)

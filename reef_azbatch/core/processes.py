@@ -50,7 +50,7 @@ def on_signal_asked(state: State, record: ContainerRecord, asked: inputs.SignalA
 
 def on_started(state: State, record: ContainerRecord, started: inputs.ProcessStarted) -> Effects:
     if started.process_id in record.processes:
-        yield from tell(notices.Started(record.id, started.process_id, started.pid))
+        yield from tell(notices.Started(record.id, started.process_id, started.pid, started.folder))
 
 
 def on_refused(state: State, record: ContainerRecord, refused: inputs.ProcessRefused) -> Effects:

@@ -14,7 +14,14 @@ from reef_azbatch.core.processes import with_late_launches
 from reef_azbatch.core.sizes import Size
 from reef_azbatch.driver import events
 from reef_azbatch.driver.event_queue import EventQueue
-from reef_azbatch.driver.launch_spec import Command, LaunchOptions, check_environment, check_launch
+from reef_azbatch.driver.file_scan import Files, Scanned
+from reef_azbatch.driver.launch_spec import (
+    Command,
+    LaunchOptions,
+    LaunchSpec,
+    check_environment,
+    check_launch,
+)
 from reef_azbatch.driver.loop import forks
 from reef_azbatch.driver.process import Process
 from reef_azbatch.errors import ContainerLost, ContainerUnavailable
@@ -127,10 +134,19 @@ class Container:
                 else "is not allocated yet. Wait for its Allocated event"
             )
             raise ContainerUnavailable(f"Container {self.id} {why}.")
-        settings, dispatcher = self.manager.settings, self.manager._dispatcher
-        spec = check_launch(command, options, settings)
+        spec = check_launch(command, options, self.manager.settings)
         if self.peers:
             spec = replace(spec, env=check_environment(self._gang_variables()) | spec.env)
+        return self._launch(spec)
+
+    def _place(self, files: Files | Scanned) -> Process:
+        """A launch of no program. It is `Started` once the files are in its folder, and they go at `stop`."""
+        return self._launch(
+            replace(check_launch(["files"], {"files": files}, self.manager.settings), command=())
+        )
+
+    def _launch(self, spec: LaunchSpec) -> Process:
+        settings, dispatcher = self.manager.settings, self.manager._dispatcher
         process = Process(f"{self.id}-p{next(self._launch_numbers)}", self, spec, settings.max_output)
         with dispatcher.lock:
             if self._last_was_read or dispatcher.closed or (dispatcher.ended and not self._last):
@@ -159,8 +175,8 @@ class Container:
             case notices.Allocated(_, node, rank, peers):
                 self._node, self.rank, self.peers = node, rank, peers
                 return events.Allocated(self, node)
-            case notices.Started(_, process_id, pid):
-                return events.Started(self, self._processes[process_id], pid)
+            case notices.Started(_, process_id, pid, folder):
+                return events.Started(self, self._processes[process_id], pid, folder)
             case notices.Exited(_, process_id, exit):
                 exited = events.Exited(self, self._processes.pop(process_id), **vars(exit))
                 exited.process._end(exited)

@@ -74,6 +74,7 @@ class EventQueue:
     def put(self, item: Event | Container | None) -> None:
         if item:
             self._items.append(item)
+            self._on_busy()
         self._monitor.notify()
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from reef_azbatch.core.notices import Cause, Exit, Node, WaitReason
@@ -34,6 +34,7 @@ class Allocated(ContainerEvent):
 @dataclass(frozen=True)
 class Started(ProcessEvent):
     pid: int
+    folder: bytes = field(default=b"", repr=False)  # Its working folder, on the node.
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,13 @@ from reef_azbatch.driver.container import Container, Request
 from reef_azbatch.driver.event_queue import Dispatcher, EventQueue, Promise
 from reef_azbatch.driver.events import Event, TimerFired
 from reef_azbatch.driver.file_scan import Files, Remote, Scanned, scan
-from reef_azbatch.driver.gang_terms import MAX_GANG_SIZE, check_gang
 from reef_azbatch.driver.job_thread import JobThread
 from reef_azbatch.driver.launch_spec import Command, LaunchOptions, check_environment
 from reef_azbatch.driver.link.network import Network
 from reef_azbatch.driver.loop import forks
 from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.process import Process
+from reef_azbatch.driver.request_checks import MAX_GANG_SIZE, check_gang
 from reef_azbatch.driver.subscription import Subscription
 from reef_azbatch.errors import BadInput, JobEnded, ReefError, RequestTooLarge
 from reef_azbatch.settings import Settings, submitted
@@ -210,7 +210,8 @@ class ResourceManager:
         Args:
             on_event: Called with one event at a time, on a thread of the subscription's own. An async
                 function is awaited on the running loop instead.
-            on_error: Called likewise with whatever `on_event` raises, or `events` would. By default it is logged.
+            on_error: Called likewise with whatever `on_event` raises, or `events` would. By default
+                it is logged.
         """
         forks.refuse_in_fork()
         if not callable(on_event):

@@ -102,7 +102,8 @@ class Runtime:
             await self.stager.job_inputs()
 
     async def _collect(self, process: Process, effect: effects.Collect) -> None:
-        exit, errors = effect.exit, ("A fault in reef_azbatch kept the output from being collected.",)
+        exit = effect.exit
+        errors: tuple[str, ...] = ("A fault in reef_azbatch kept the output from being collected.",)
         try:
             if exit and effect.stored:
                 exit = await self.collector.collect(process.id, process._spec, exit, *effect.stored)

@@ -28,7 +28,6 @@ from reef_azbatch import (
     ResourceManager,
     Waiting,
 )
-from reef_azbatch.compute.wait_notices import describe
 from reef_azbatch.integrations.dask_launch import Launcher
 from reef_azbatch.integrations.dask_node import CLOSED
 from reef_azbatch.integrations.dask_scheduler import BatchScheduler
@@ -55,7 +54,6 @@ class Workers:
     ) -> None:
         self.failure: Exception | None = None  # Why no more will come, until the cluster is scaled again.
         self.overdue: AllocationTimeout | None = None  # Of the last worker that did not come in time.
-        self._manager = manager
         self._scheduler = scheduler
         self._launcher = launcher
         self._report = report
@@ -68,6 +66,8 @@ class Workers:
             max_restarts=None,  # The tasks' `allowed-failures` and MOST_CLOSINGS are the limits.
             stable_after=STABLE_SECONDS,
             worked=lambda container: container.id in scheduler.once_joined,
+            on_event=self._on_event,
+            on_failure=self._fail,
             **fleet_options,
         )
         self._again = False  # About the `Exited` that the fleet is being shown.
@@ -76,7 +76,6 @@ class Workers:
         self._closings: Counter[Container] = Counter()
         self._counted: dict[str, set[Key]] = {}  # By lost node, the tasks that its loss has counted against.
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spawn(self._follow_events())
         self._spawn(self._spread_failure())
         self._spawn(self._tell_of_pauses())
 
@@ -109,6 +108,7 @@ class Workers:
             self._spawn(self._drain(joined))
 
     async def close(self) -> None:
+        self._fleet.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -128,18 +128,10 @@ class Workers:
         if retired:
             self._fleet.release(process.container)
 
-    async def _follow_events(self) -> None:
-        async for event in self._manager.events(until_idle=False):
-            await self._on_event(event)
-            try:
-                self._fleet.observe(event)
-            except ReefError as error:
-                self._fail(error)
-
     async def _on_event(self, event: Event) -> None:
         match event:
             case Waiting():
-                self._report(logging.WARNING, describe(event))
+                self._report(logging.WARNING, str(event))
             case Allocated(node=node):
                 self._counted.pop(node.id, None)
             case AllocationFailed(error=AllocationTimeout() as error):

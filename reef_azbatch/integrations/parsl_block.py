@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from parsl.jobs.states import JobState, JobStatus
 
 from reef_azbatch import (
+    AllocationFailed,
     AllocationTimeout,
     Container,
     Event,
@@ -18,7 +20,6 @@ from reef_azbatch import (
     Lost,
     Output,
     Process,
-    ReefError,
     ResourceManager,
     Started,
 )
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Block:
-    """Not thread-safe. `logs` is the path of its two output files, without their endings.
+    """Hold `lock` for every method. `logs` is the path of its two output files, without their endings.
 
     A block that does not come in time asks again if `others_run`, since failed blocks would end the workflow.
     """
@@ -39,6 +40,8 @@ class Block:
         launch: Callable[..., Process],
         logs: Path | None,
         others_run: Callable[[], bool],
+        lock: AbstractContextManager[object],
+        on_event: Callable[[Event], None],
         **options: Any,
     ) -> None:
         self._paths = {"stdout": f"{logs}.out", "stderr": f"{logs}.err"} if logs else {}
@@ -49,7 +52,16 @@ class Block:
         self._running: set[Container] = set()
         self._exit_code: int | None = None
         self._end: tuple[JobState, str] | None = None
-        self.fleet = Fleet(manager, size, start=partial(launch, on_output=self._write), **options)
+        self._lock = lock
+        self._on_provider_event = on_event
+        self._last = (
+            JobState.FAILED,
+            "The job has ended.",
+        )  # How it ends, if its fleet shrinks to nothing now.
+        start = partial(launch, on_output=self._write)
+        self.fleet = Fleet(
+            manager, size, start=start, on_event=self._on_event, on_failure=self._on_failure, **options
+        )
 
     @property
     def running(self) -> bool:
@@ -57,6 +69,8 @@ class Block:
 
     def status(self, waiting: str | None) -> JobStatus:
         """A new object each time, since Parsl changes it."""
+        if not self.fleet.members and not self.fleet.failure:
+            self.end(*self._last)
         if self._end:
             state, message = self._end
             paths = self._paths.get("stdout"), self._paths.get("stderr")
@@ -69,35 +83,38 @@ class Block:
             self._end = state, message
             self.fleet.scale(0)
 
-    def observe(self, event: Event) -> None:
-        """Take an event of one of this block's containers."""
-        if self._end:
-            return
-        match event:
-            case Started(container=container):
-                self._running.add(container)
-            case Exited(container=container) | LaunchFailed(container=container) | Lost(container=container):
-                self._running.discard(container)
-                self._exit_code = event.exit_code if isinstance(event, Exited) else None
-        if isinstance(event, Exited) and not event.ok:
-            news = f"The worker pool in container {event.container.id} {event.message}.\n{event.stderr_tail}"
-            log.warning("%s", news.strip())
-        try:
-            self.fleet.observe(event)
-        except ReefError as error:
-            if isinstance(error, AllocationTimeout) and self._others_run():
+    def _on_event(self, event: Event) -> None:
+        with self._lock:
+            self._on_provider_event(event)
+            if self._end:
+                return
+            match event:
+                case Started(container=container):
+                    self._running.add(container)
+                case Exited(container=container):
+                    self._note_end(
+                        container, JobState.COMPLETED, f"The worker pool {event.message}.", event.exit_code
+                    )
+                    if not event.ok:
+                        news = f"{event.message}.\n{event.stderr_tail}".strip()
+                        log.warning("The worker pool in container %s %s", container.id, news)
+                case Lost(container=container, message=why) | LaunchFailed(container=container, error=why):
+                    self._note_end(container, JobState.FAILED, str(why))
+                case AllocationFailed(container=container, error=why):
+                    self._note_end(container, JobState.FAILED, str(why))
+
+    def _note_end(self, container: Container, state: JobState, message: str, code: int | None = None) -> None:
+        self._running.discard(container)
+        self._last, self._exit_code = (state, message), code
+
+    def _on_failure(self, error: Exception) -> None:
+        with self._lock:
+            if isinstance(error, AllocationTimeout) and self._others_run() and not self._end:
                 log.warning("%s", error)
                 self.fleet.scale(self._size)
             else:
                 log.error("A block has failed. %s", error)
                 self.end(JobState.FAILED, str(error))
-        if self.fleet.size:
-            return
-        if isinstance(event, Exited):
-            self.end(JobState.COMPLETED, f"The worker pool {event.message}.")
-        else:
-            why = event.message if isinstance(event, Lost) else getattr(event, "error", "The job has ended.")
-            self.end(JobState.FAILED, str(why))
 
     def _write(self, output: Output) -> None:
         if path := self._paths.get(output.stream):

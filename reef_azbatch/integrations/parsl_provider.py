@@ -29,13 +29,11 @@ from reef_azbatch import (
     JobEnded,
     Lost,
     Process,
-    ReefError,
     ResourceManager,
     Settings,
     TimerFired,
     Waiting,
 )
-from reef_azbatch.compute.wait_notices import tell
 from reef_azbatch.integrations.parsl_block import Block
 from reef_azbatch.integrations.parsl_interchange import GONE, JOINED, LEAVING
 from reef_azbatch.integrations.parsl_worker import COMMAND, WorkerCommand
@@ -44,7 +42,7 @@ from reef_azbatch.units import GIB, parse_count, parse_size
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.5
+CHECK_SECONDS = 0.5
 # How long after its announced time an eviction is taken to have been called off.
 EVICTION_MARGIN_SECONDS = 30.0
 
@@ -103,12 +101,12 @@ class BatchProvider(ExecutionProvider):
         self._max_failures = parse_count(max_failures, "max_failures")
         self._lock = threading.RLock()
         self._blocks: dict[object, Block] = {}
-        self._by_fleet: dict[object, Block] = {}
         self._ports: dict[int, Exposed] = {}
         self._losses: dict[str, Cause] = {}  # By container, with those that are announced.
         self._waiting: str | None = None
         self._kernel: parsl.DataFlowKernel | None = None
-        self._follower: threading.Thread | None = None
+        self._timers = self.manager.subscribe(self._on_event)
+        self._started = False
 
     def __repr__(self) -> str:
         # Parsl logs its configuration, so this leaves out what may hold secrets.
@@ -128,9 +126,9 @@ class BatchProvider(ExecutionProvider):
         """Where the executor must listen. Reading it starts the job, and checks the containers' size."""
         with self._lock:
             self.manager.capacity(**self._size)
-            if self._follower is None:
-                self._follower = threading.Thread(target=self._follow, name="reef-azbatch-parsl", daemon=True)
-                self._follower.start()
+            if not self._started:
+                self._started = True
+                self._close_if_cleaned_up()
         return self.manager.network.host
 
     def submit(self, command: str, tasks_per_node: int, job_name: str = "parsl.auto") -> str:
@@ -150,11 +148,13 @@ class BatchProvider(ExecutionProvider):
                 partial(self._launch, worker),
                 Path(self.script_dir, job_name).resolve() if self.script_dir else None,
                 lambda: any(other.running for other in self._blocks.values()),
+                self._lock,
+                self._on_event,
                 max_failures=self._max_failures,
                 worked=self._has_joined,
                 **self._size,
             )
-            self._blocks[block_id] = self._by_fleet[block.fleet] = block
+            self._blocks[block_id] = block
         return block_id
 
     def status(self, job_ids: Sequence[object]) -> list[JobStatus]:
@@ -177,8 +177,6 @@ class BatchProvider(ExecutionProvider):
         """End the job. Parsl's cleanup and Python's exit both do. Closing twice is harmless."""
         self.cancel(list(self._blocks))
         self.manager.close()
-        if self._follower and self._follower is not threading.current_thread():
-            self._follower.join()
 
     def loss_of(self, container_id: str) -> Cause | None:
         """Why this container's worker pool went, if the container was lost or was about to be evicted."""
@@ -192,33 +190,15 @@ class BatchProvider(ExecutionProvider):
         env = {} if self._threads_chosen else {"OMP_NUM_THREADS": str(worker.threads)}
         return container.launch(COMMAND, config=config, env=env, **options)
 
-    def _follow(self) -> None:
-        reason = "The job has ended."
-        try:
-            events = self.manager.events(until_idle=False, timeout=TICK_SECONDS)
-            while not self._is_cleaned_up():
-                with contextlib.suppress(TimeoutError):
-                    if (event := next(events, None)) is None:
-                        break
-                    with self._lock:
-                        self._on_event(event)
-        except Exception as error:
-            log.error("The blocks have lost their job. %s", error, exc_info=not isinstance(error, ReefError))
-            reason = str(error)
-        with self._lock:
-            for block in self._blocks.values():
-                block.end(JobState.FAILED, reason)
-        try:
-            self.manager.close()
-        except ReefError as error:
-            log.error("%s", error)
-
-    def _is_cleaned_up(self) -> bool:
+    def _close_if_cleaned_up(self) -> None:
         """Parsl tells a provider nothing of its cleanup, and only BatchExecutor passes it on."""
         if self._kernel is None and self.notices is None:
             with contextlib.suppress(NoDataFlowKernelError):
                 self._join(parsl.dfk())
-        return self._kernel is not None and self._kernel.cleanup_called
+        if self._kernel and self._kernel.cleanup_called:
+            self.close()
+        else:
+            self.manager.set_timer(CHECK_SECONDS, subscription=self._timers)
 
     def _join(self, kernel: parsl.DataFlowKernel) -> None:
         for executor in kernel.config.executors:
@@ -230,27 +210,30 @@ class BatchProvider(ExecutionProvider):
     def _on_event(self, event: Event) -> None:
         match event:
             case Waiting(message=message):
+                if message != self._waiting:  # Each block that waits hears of it.
+                    log.warning("%s", event)
                 self._waiting = message
-                tell(event)
             case Allocated():
                 self._waiting = None
             case EvictionNotice(container=container):
                 self._losses[container.id] = Cause.PREEMPTED
                 self._tell_interchange(container, LEAVING)
                 with contextlib.suppress(JobEnded):
-                    self.manager.set_timer(max(event.seconds_left, 0) + EVICTION_MARGIN_SECONDS, container)
+                    self.manager.set_timer(
+                        max(event.seconds_left, 0) + EVICTION_MARGIN_SECONDS,
+                        container,
+                        subscription=self._timers,
+                    )
             case TimerFired(tag=Container() as container):
                 self._call_off_eviction(container)
+            case TimerFired():
+                self._close_if_cleaned_up()
             case Lost(container=container, message=message):
                 self._losses.setdefault(container.id, event.cause)
                 log.warning("Container %s was lost. %s", container.id, message)
                 self._tell_interchange(container, GONE)
             case Exited(container=container):
                 self._tell_interchange(container, GONE)
-        if (source := getattr(event, "container", None)) and (
-            block := self._by_fleet.get(source.request.tag)
-        ):
-            block.observe(event)
 
     def _call_off_eviction(self, container: Container) -> None:
         if self.notices and container in container.request.tag.members:

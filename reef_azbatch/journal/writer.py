@@ -164,6 +164,8 @@ class Journal:
 
     @_harmless
     def note_process(self, notice: notices.ProcessNotice, launch: Launch) -> None:
+        if not launch.command:
+            return  # It only holds a call's files.
         match notice:
             case notices.Started(id, process_id):
                 self._totals["processes"] += 1

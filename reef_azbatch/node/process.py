@@ -95,7 +95,7 @@ class Process:
             except Exception as error:
                 last = Message(launch_failed=self._failure(error))
             else:
-                await self._follow(tree)
+                await (self._follow(tree) if tree else self._hold_inputs())
                 last = Message(exited=self._exited)
         if self.relay:
             self.relay.close()
@@ -107,8 +107,12 @@ class Process:
             log(f"Could not clear up after process {launch.process_id}: {describe(error)}.")
         return last
 
-    async def _start(self) -> Tree:
+    async def _start(self) -> Tree | None:
         launch, services = self._launch, self._services
+        if not launch.argv:
+            await services.disk.run(self._make_folders)
+            await self._stage()
+            return None
         command = services.commands.build(launch, self._scratch)
         if self.relay:
             command = self.relay.open(command)
@@ -171,10 +175,19 @@ class Process:
             cause = f"{describe(error)}. This is a fault in reef-azbatch; please report it."
         return LaunchFailed(process_id=process_id, message=presentable(f"Could not {self._step}. {cause}"))
 
+    def _tell_started(self, pid: int) -> None:
+        started = Started(process_id=self._launch.process_id, pid=pid, folder=os.fsencode(self._scratch.work))
+        self._services.send(Message(started=started))
+
+    async def _hold_inputs(self) -> None:
+        self._tell_started(0)
+        while self._kill_at is None:
+            await self._wait_for_change(math.inf)
+
     async def _follow(self, tree: Tree) -> None:
         launch, services, exited = self._launch, self._services, self._exited
         self._tree = tree
-        services.send(Message(started=Started(process_id=launch.process_id, pid=tree.pid)))
+        self._tell_started(tree.pid)
         services.memory.add(tree, lambda detail: self._end(shim_pb2.END_REASON_OUT_OF_MEMORY, detail, 0))
         try:
             self._pipes = Pipes(launch.process_id, tree.pipes, services.send)

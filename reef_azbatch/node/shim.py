@@ -159,7 +159,7 @@ class Shim:
     def _send(self, message: Message) -> None:
         if self._said_goodbye or self._end.done():
             return
-        if message.HasField("started"):
+        if message.started.pid:
             # A short process then costs one frame, not two.
             self._endpoint.send_soon(message, _STARTED_DELAY_SECONDS)
         else:

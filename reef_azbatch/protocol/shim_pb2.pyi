@@ -280,11 +280,13 @@ class Launch(_message.Message):
     eviction_signal: _builtins.str
     """Such as "SIGUSR1"; empty for none."""
     output_prefix: _builtins.str
-    """Instead of output_blob: each file becomes a new blob, named by this and its percent-encoded path."""
+    """Each file becomes a new blob, named by this and its percent-encoded path. output_blob takes those that cannot."""
     channel: _builtins.bool
     """Give the process a channel to the driver."""
     @_builtins.property
-    def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """With none, only the inputs are placed. They stay until Stop."""
+
     @_builtins.property
     def env(self) -> _containers.RepeatedCompositeFieldContainer[Global___Variable]: ...
     @_builtins.property
@@ -600,17 +602,22 @@ class Started(_message.Message):
 
     PROCESS_ID_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
+    FOLDER_FIELD_NUMBER: _builtins.int
     process_id: _builtins.str
     pid: _builtins.int
+    """0 for a launch with no argv."""
+    folder: _builtins.bytes
+    """Its working folder."""
     def __init__(
         self,
         *,
         process_id: _builtins.str = ...,
         pid: _builtins.int = ...,
+        folder: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pid", b"pid", "process_id", b"process_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "pid", b"pid", "process_id", b"process_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -121,8 +121,9 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
             )
         if self.route == "direct" and not self.advertise_address and not self.in_job:
             raise SettingsError(
-                "With route = 'direct' nodes dial the driver, so they need its address. Set advertise_address "
-                "to the HOST[:PORT] at which they reach this machine, or remove the setting route."
+                "With route = 'direct' nodes dial the driver, so they need its address. Set "
+                "advertise_address to the HOST[:PORT] at which they reach this machine, or remove the "
+                "setting route."
             )
         route = "direct" if self.advertise_address else "gateway"
         return {"route": route, "bind_address": "[::]", "resize_delay": 1, "bootstrap": True}

@@ -10,11 +10,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from core_scenario import ACTIVE, DRIVER_ADDRESS, POOL, RULES, Handle, node
+from core_scenario import ACTIVE, DRIVER_ADDRESS, POOL, RULES, P, node
 
-from reef_azbatch.core import effects, events, inputs
+from reef_azbatch.core import effects, inputs
+from reef_azbatch.core import notices as events
 from reef_azbatch.core.machine import Machine
-from reef_azbatch.core.state import GangTerms
+from reef_azbatch.core.state import PoolTerms
 from reef_azbatch.core.views import Evidence, TaskState, TaskView
 from reef_azbatch.errors import AllocationError, AllocationTimeout, LaunchError
 from reef_azbatch.protocol import shim_pb2 as wire
@@ -128,7 +129,7 @@ class Container(End):
 
 class World:
     def __init__(self):
-        self.machine = Machine(RULES)
+        self.machine = Machine(RULES, {P: PoolTerms(POOL)})
         self.machine.handle(inputs.RouteChanged(DRIVER_ADDRESS), 0)
         self.now = 0.0
         self.serial = itertools.count(1)
@@ -139,9 +140,11 @@ class World:
         self.polls = []
         self.job = ACTIVE
         self.pool_stuck = False
-        self.closed = False
+        self.closed = self.refused = False
         self.doomed = False  # Whether something has happened that excuses every loss.
-        self.ended = False
+        self.ended = self.finished = False
+        self.untold = []  # What has happened, and the user has not heard yet.
+        self.collecting = {}
         self.processes = {}
         self.launches_sent = set()
         self.started = set()
@@ -185,14 +188,13 @@ class World:
         )
         new.id = task_id
 
-    def enrol(self, handles, task_ids, nodes):
-        members = [self.latest[handle.id] for handle in handles]
-        assert sorted(c.name for c in members) == sorted(members[0].gang)
-        assert [c.id for c in members] == list(task_ids)
+    def check_ranks(self, container, allocated):
+        node_ids = [node.id for node in allocated.peers]
+        members = [self.latest[name] for name in container.gang]
         assert all(c.shim and not c.dismissed for c in members), "a member is not online"
-        node_ids = [node.id for node in nodes]
-        assert node_ids == [c.shim.node_id for c in members]
+        assert sorted(node_ids) == sorted(c.shim.node_id for c in members)
         assert node_ids == sorted(node_ids, key=node_ids.index), "ranks on one node are not adjacent"
+        assert node_ids[allocated.rank] == container.shim.node_id
 
     def addressed(self, container_id):
         container = self.containers[container_id]
@@ -201,38 +203,44 @@ class World:
 
     def carry_out(self, effect):
         match effect:
-            case effects.Emit(event):
+            case effects.Record(event):
                 self.observe(event)
-            case effects.AddTask(task_id):
+            case effects.Tell(event):
+                self.hear(event)
+            case effects.AddTask(_, task_id, container_id):
+                assert task_id.partition("-")[0] == container_id
                 assert not self.ended
                 if task_id not in self.containers:
                     self.replace(task_id)
                 assert not self.containers[task_id].asked_for, "a task's id served twice"
                 self.containers[task_id].asked_for = True
                 self.answers.append(partial(self.add_task, self.containers[task_id]))
-            case effects.Enrol(handles, task_ids, nodes):
-                self.enrol(handles, task_ids, nodes)
-            case effects.TerminateTask(task_id):
+            case effects.TerminateTask(_, task_id):
                 container = self.containers[task_id]
                 assert container.dismissed, "the task of a live container was terminated"
                 assert container.views, "a task was terminated before it existed"
                 self.answers.append(lambda fail: self.end_task(container, failure_code="TaskEnded"))
-            case effects.FindNode(container_id, node_id):
+            case effects.FindNode(_, container_id, node_id):
                 self.answer(inputs.NodeFound(container_id, node(node_id)))
-            case effects.Examine(container_id, _):
+            case effects.Examine(_, container_id):
                 self.answers.append(partial(self.examine, self.containers[container_id]))
-            case effects.Stage(process):
-                self.answers.append(partial(self.stage, process.id))
+            case effects.ReadFarewell(task_id):
+                self.answers.append(partial(self.read_farewell, self.containers[task_id]))
+            case effects.Collect(container_id, process_id, exit):
+                self.collecting[process_id] = container_id
+                self.answers.append(partial(self.collect, container_id, process_id, exit))
+            case effects.Stage(container_id, process_id):
+                self.answers.append(partial(self.stage, container_id, process_id))
             case effects.Welcome(container_id, incarnation):
                 self.welcome(self.addressed(container_id), incarnation)
             case effects.Dismiss(container_id, _):
                 self.containers[container_id].dismissed = True
-            case effects.SendLaunch(container_id, process):
+            case effects.SendLaunch(container_id, process_id):
                 container = self.addressed(container_id)
-                assert process.id in container.open_processes, "launched after its last event"
-                assert process.id not in self.launches_sent, "launched twice"
-                self.launches_sent.add(process.id)
-                container.send(launch=wire.Launch(process_id=process.id))
+                assert process_id in container.open_processes, "launched after its last event"
+                assert process_id not in self.launches_sent, "launched twice"
+                self.launches_sent.add(process_id)
+                container.send(launch=wire.Launch(process_id=process_id))
             case effects.SendStop(container_id, process_id, _):
                 assert process_id in self.launches_sent
                 self.addressed(container_id).send(stop=wire.Stop(process_id=process_id))
@@ -247,28 +255,38 @@ class World:
                 container.send(release=wire.Release())
             case effects.RefuseRequests():
                 assert self.doomed
+                self.refused = True
             case effects.EndJob():
                 assert not self.ended
                 assert self.closed or self.doomed
                 assert all(container.final for container in self.containers.values())
                 self.ended = True
+            case effects.Finish():
+                assert self.ended
+                assert not self.untold
+                self.finished = True
 
     def answer(self, happened):
         self.answers.append(lambda fail: self.tell(happened))
 
-    def stage(self, process_id, fail):
-        error = LaunchError("The upload failed.") if fail else None
-        self.tell(inputs.Staged(self.processes[process_id].id, process_id, error))
+    def stage(self, container_id, process_id, fail):
+        self.tell(
+            inputs.Staged(container_id, process_id, LaunchError("The upload failed.") if fail else "launch")
+        )
+
+    def collect(self, container_id, process_id, exit, fail):
+        del self.collecting[process_id]
+        self.tell(inputs.Collected(container_id, process_id, exit))
 
     def examine(self, container, fail):
-        evidence = Evidence() if fail else Evidence(container.views[-1], self.job)
+        self.answer(
+            inputs.Examined(container.id, Evidence() if fail else Evidence(container.views[-1], self.job))
+        )
 
-        def report(fail):
-            if container.shim and container.shim.farewell:
-                self.driver_receives(container, container.shim.farewell)
-            self.tell(inputs.Examined(container.id, evidence))
-
-        self.answers.append(report)
+    def read_farewell(self, container, fail):
+        if container.shim.farewell:
+            self.driver_receives(container, container.shim.farewell)
+        self.tell(inputs.FarewellRead(container.id))
 
     # The user.
 
@@ -277,43 +295,55 @@ class World:
         fresh = {name: Container(name, self.now, tuple(names) if gang else ()) for name in names}
         self.containers |= fresh
         self.latest |= fresh
-        terms = GangTerms(shared_pool=True, seed=next(self.serial)) if gang else None
-        share = POOL.share(1, None, 0)
-        self.tell(inputs.Requested(tuple(map(Handle, names)), share, ALLOCATION_TIMEOUT, IDLE_TIMEOUT, terms))
+        share, seed = POOL.share(1, None, 0), next(self.serial) if gang else None
+        self.tell(inputs.Requested(P, tuple(names), share, ALLOCATION_TIMEOUT, IDLE_TIMEOUT, seed))
 
     def launch(self, container):
         process_id = f"p{next(self.serial)}"
         self.processes[process_id] = container
         container.open_processes.append(process_id)
-        self.tell(inputs.LaunchAsked(container.id, Handle(process_id)))
+        self.tell(inputs.LaunchAsked(container.name, process_id))
 
     def close(self):
         self.closed = True
         self.tell(inputs.CloseAsked())
 
+    def hear(self, event):
+        self.untold.remove(event)
+        if isinstance(event, events.Exited):
+            assert event.process_id not in self.collecting, "an exit was told before its output had come"
+        elif isinstance(event, events.LastNotice):
+            assert event.container_id not in self.collecting.values(), "output follows a container's end"
+            assert all(getattr(other, "container_id", None) != event.container_id for other in self.untold)
+            if self.refused and isinstance(event, events.Lost):
+                assert not self.collecting, "a loss was told before finished work"
+
     def observe(self, event):
+        self.untold.append(event)
         if isinstance(event, events.Waiting):
             assert event.count == sum(not c.allocated and not c.final for c in self.latest.values()) > 0
             return
-        container = self.latest[event.container.id.partition("-")[0]]
+        container = self.latest[event.container_id]
         assert container.final is None, f"{event} follows {container.final}"
         match event:
             case events.Allocated():
                 assert not container.allocated
                 assert event.node.id == container.shim.node_id
+                if container.gang:
+                    self.check_ranks(container, event)
                 container.allocated = True
                 container.busy_at = self.now
             case events.EvictionNotice():
                 assert container.allocated
-            case events.Started(process=process):
-                assert process.id in container.open_processes
-                assert process.id not in self.started
-                self.started.add(process.id)
-            case events.Exited(process=process) | events.LaunchFailed(process=process):
-                assert process.id in container.open_processes, "a second last event for a process"
-                assert (process.id in self.started) == isinstance(event, events.Exited)
-                assert (process.id in self.launches_sent) == isinstance(event, events.Exited)
-                container.open_processes.remove(process.id)
+            case events.Started(process_id=process_id):
+                assert process_id in container.open_processes
+                assert process_id not in self.started
+                self.started.add(process_id)
+            case events.Exited(process_id=process_id) | events.LaunchFailed(process_id=process_id):
+                assert process_id in container.open_processes, "a second last event for a process"
+                assert (process_id in self.started) == isinstance(event, events.Exited)
+                assert (process_id in self.launches_sent) == isinstance(event, events.Exited)
+                container.open_processes.remove(process_id)
                 container.busy_at = self.now
             case _:
                 self.observe_final(container, event)
@@ -326,7 +356,7 @@ class World:
             case events.Lost():
                 assert container.allocated
                 assert excused, f"a healthy container was lost: {event}"
-                listed = [process.id for process in event.processes]
+                listed = list(event.process_ids)
                 assert not self.exits_heard.intersection(listed), "finished work was reported lost"
             case events.AllocationFailed(error=error):
                 assert not container.allocated
@@ -392,17 +422,15 @@ class World:
         return True
 
     def driver_receives(self, container, frame):
-        report = partial(inputs.ProcessReported, container.id)
-        handle = Handle(container.id)
         for message in container.receive(frame, container.shim):
             if container.dismissed:
                 return
             match message.WhichOneof("body"):
                 case "started":
-                    self.tell(report(events.Started(handle, Handle(message.started.process_id), 1)))
+                    self.tell(inputs.ProcessStarted(container.id, message.started.process_id, 1))
                 case "exited":
                     self.exits_heard.add(message.exited.process_id)
-                    self.tell(report(events.Exited(handle, Handle(message.exited.process_id), 0)))
+                    self.tell(inputs.ProcessExited(container.id, message.exited.process_id, events.Exit(0)))
                 case "eviction_notice":
                     self.tell(inputs.EvictionAnnounced(container.id, 30))
                 case "goodbye":
@@ -467,7 +495,7 @@ class World:
             for container in self.containers.values()
             if container.views and container is not missing
         ]
-        self.polls.append(inputs.Polled(self.now, self.job, tuple(views)))
+        self.polls.append(inputs.Polled(P, self.now, self.job, tuple(views)))
 
     # Time.
 

@@ -2,14 +2,12 @@ import math
 import random
 
 import pytest
-from core_scenario import POOL, Handle, Scenario, node
+from core_scenario import POOL, P, Scenario, node
 
 from reef_azbatch.core import inputs
-from reef_azbatch.core.effects import AddTask, Enrol, TerminateTask
-from reef_azbatch.core.notices import WaitReason
-from reef_azbatch.core.state import GangTerms
+from reef_azbatch.core.effects import AddTask, SendRelease, TerminateTask
+from reef_azbatch.core.notices import Allocated, AllocationFailed, Released, Waiting, WaitReason
 from reef_azbatch.core.views import NodeState, NodeView, PoolView, TaskState, TaskView
-from reef_azbatch.driver.events import Allocated, AllocationFailed, Released, Waiting
 from reef_azbatch.errors import AllocationTimeout, ShimFailed
 
 
@@ -21,9 +19,8 @@ class Gangs(Scenario):
                 super().tell(inputs.TaskAdded(effect.task_id))
         return effects
 
-    def gang(self, names, *, timeout=math.inf, shared=True, seed=0):
-        share, terms = POOL.share(1, None, 0), GangTerms(shared, seed)
-        self.tell(inputs.Requested(tuple(map(Handle, names)), share, timeout, math.inf, terms))
+    def gang(self, names, *, timeout=math.inf, seed=0):
+        self.tell(inputs.Requested(P, tuple(names), POOL.share(1, None, 0), timeout, math.inf, seed))
 
     def online(self, task_id, node_id="n1"):
         self.tell(inputs.ShimOnline(task_id, "first", node_id))
@@ -32,9 +29,12 @@ class Gangs(Scenario):
     def tasks(self, kind):
         return [effect.task_id for effect in self.effects(kind)]
 
+    def held(self):
+        return [task for task in self.tasks(AddTask) if task not in self.tasks(TerminateTask)]
+
     def pool(self, *busy, resizing=False):
         nodes = tuple(NodeView(f"n{i}", NodeState.READY, busy_slots=slots) for i, slots in enumerate(busy))
-        self.tell(inputs.PoolPolled(PoolView(resizing, len(nodes), nodes=nodes)))
+        self.tell(inputs.PoolErrorsRead(P, PoolView(resizing, len(nodes), nodes=nodes, slots_per_node=4)))
 
     def reasons(self):
         return [event.reason for event in self.events(Waiting)]
@@ -53,8 +53,8 @@ def test_nobody_is_allocated_until_all_are_online_and_neighbours_get_adjacent_ra
 
     world.online("c", "n1")
 
-    assert [event.container.id for event in world.events(Allocated)] == ["a", "c", "b"]
-    assert [each.id for each in world.effects(Enrol)[0].nodes] == ["n1", "n1", "n2"]
+    assert [(event.rank, event.container_id) for event in world.events(Allocated)] == [*enumerate("acb")]
+    assert [each.id for each in world.events(Allocated)[0].peers] == ["n1", "n1", "n2"]
 
 
 def test_a_member_whose_stream_is_down_holds_the_gang_up_until_it_is_back(world):
@@ -91,21 +91,24 @@ def test_cancelling_a_gang_whose_turn_has_not_come_asks_nothing_of_batch(world):
 
     world.tell(inputs.CancelAsked("y"))
 
-    assert world.events() == [Released(Handle("x")), Released(Handle("y"))]
+    assert world.events() == [Released("x"), Released("y")]
     assert world.tasks(TerminateTask) == []
 
 
-def test_a_member_evicted_while_the_gang_forms_is_replaced_under_a_new_id(world):
+def test_a_member_evicted_while_the_gang_forms_gets_a_new_task_and_keeps_its_id(world):
     world.gang("ab")
     world.online("a")
     world.tell(inputs.ShimOnline("a", "second", "n2"))
-    world.examined(Handle("a"), node=NodeView("n1", NodeState.PREEMPTED))
+    world.examined("a", node=NodeView("n1", NodeState.PREEMPTED))
     world.online("b")
     world.online("a-r1", "n2")
 
     assert world.tasks(TerminateTask) == ["a"]
-    assert world.effects(Enrol)[0].task_ids == ("a-r1", "b")
-    assert [type(event) for event in world.events()] == [Allocated] * 2
+    assert [(type(event), event.container_id) for event in world.events()] == [
+        (Allocated, "a"),
+        (Allocated, "b"),
+    ]
+    assert world.tell(inputs.ReleaseAsked("a", 5)) == [SendRelease("a-r1", 5)]
 
 
 def test_a_member_whose_shim_cannot_start_fails_the_gang(world):
@@ -113,7 +116,7 @@ def test_a_member_whose_shim_cannot_start_fails_the_gang(world):
     world.online("a")
 
     world.poll(TaskView("b", TaskState.COMPLETED, exit_code=1))
-    world.examined(Handle("b"))
+    world.examined("b")
 
     assert [type(event.error) for event in world.events(AllocationFailed)] == [ShimFailed] * 2
     assert world.tasks(TerminateTask) == ["a"]
@@ -125,9 +128,9 @@ def test_no_gang_forms_on_a_node_with_a_notice_until_that_proves_a_false_alarm(w
     world.gang("a")
     world.online("a", "n1")
 
-    world.advance(30, heard=[other, Handle("a")])
+    world.advance(30, heard=[other, "a"])
     assert len(world.events(Allocated)) == 1
-    world.advance(30, heard=[other, Handle("a")])
+    world.advance(30, heard=[other, "a"])
     assert len(world.events(Allocated)) == 2
 
 
@@ -135,12 +138,13 @@ def test_no_gang_forms_on_a_node_with_a_notice_until_that_proves_a_false_alarm(w
     ("shared", "busy", "resizing", "gives_way"),
     [(True, 4, False, True), (False, 4, False, False), (True, 1, False, False), (True, 4, True, False)],
 )
-def test_a_stuck_gang_gives_way_only_where_that_may_help_someone(world, shared, busy, resizing, gives_way):
-    world.gang("ab", shared=shared)
+def test_a_stuck_gang_gives_way_only_where_that_may_help_someone(shared, busy, resizing, gives_way):
+    world = Gangs(shared=shared)
+    world.gang("ab")
     world.online("a")
     world.pool(busy, resizing=resizing)
 
-    world.advance(62, heard=[Handle("a")])
+    world.advance(62, heard=["a"])
 
     assert bool(world.tasks(TerminateTask)) == (WaitReason.GANG_GAVE_WAY in world.reasons()) == gives_way
 
@@ -165,9 +169,9 @@ def test_drivers_that_each_hold_part_of_a_pool_all_get_their_turn(seed, count):
         driver.gang("abcd", seed=chance.getrandbits(64))
     for _ in range(1800):
         for driver, running in drivers.items():
-            running[:] = [task for task in running if task in driver.machine.state.containers]
+            running[:] = [task for task in running if task in driver.held()]
         while sum(map(len, drivers.values())) < 6:
-            queued = [(d, t) for d in drivers for t in d.machine.state.containers if t not in drivers[d]]
+            queued = [(d, t) for d in drivers for t in d.held() if t not in drivers[d]]
             if not queued:
                 break
             driver, task = min(queued, key=lambda each: (len(drivers[each[0]]), chance.random()))
@@ -175,7 +179,7 @@ def test_drivers_that_each_hold_part_of_a_pool_all_get_their_turn(seed, count):
             driver.online(task)
         for driver, running in list(drivers.items()):
             driver.pool(4, 2)
-            driver.advance(1, heard=map(Handle, running))
+            driver.advance(1, heard=running)
             if driver.events(Allocated):
                 del drivers[driver]
         if not drivers:

@@ -1,34 +1,41 @@
 """Races, deadlines and pauses in the life of a container and its processes."""
 
 import pytest
-from core_scenario import DRIVER_ADDRESS, RULES, Handle, Scenario, node
+from core_scenario import DRIVER_ADDRESS, RULES, P, Scenario, node
 
 from reef_azbatch.core import inputs
 from reef_azbatch.core.effects import (
     AddTask,
+    Collect,
     Dismiss,
-    Emit,
     EndJob,
     Examine,
     FindNode,
-    PollNow,
+    Finish,
+    Listing,
+    Poll,
+    PollSoon,
+    ReadFarewell,
     SendLaunch,
     SendRelease,
     SendSignal,
+    Tell,
     TerminateTask,
     Welcome,
+    WithdrawTask,
 )
-from reef_azbatch.core.notices import Cause
-from reef_azbatch.core.views import JobState, JobView, PoolView, TaskState, TaskView
-from reef_azbatch.driver.events import (
+from reef_azbatch.core.notices import (
     Allocated,
     AllocationFailed,
+    Cause,
     EvictionNotice,
+    Exit,
     Exited,
     LaunchFailed,
     Lost,
     Released,
 )
+from reef_azbatch.core.views import JobState, JobView, PoolView, TaskState, TaskView
 from reef_azbatch.errors import AllocationError, AllocationTimeout, LaunchCancelled, ShimFailed
 
 
@@ -46,7 +53,7 @@ def running(changed_at):
 
 
 def report_exit(world, container, process):
-    return world.tell(inputs.ProcessReported(container.id, Exited(container, process, 0)))
+    return world.tell(inputs.ProcessExited(container, process, Exit(0)))
 
 
 def test_shim_that_reports_before_its_add_is_answered_is_welcomed(world):
@@ -54,17 +61,21 @@ def test_shim_that_reports_before_its_add_is_answered_is_welcomed(world):
 
     assert world.tell(inputs.ShimOnline("c1", "first", "n1")) == [
         Welcome("c1", "first"),
-        FindNode("c1", "n1"),
+        FindNode(P, "c1", "n1"),
     ]
-    assert world.tell(inputs.NodeFound("c1", node("n1"))) == [Emit(Allocated(container, node("n1")))]
+    assert world.tell(inputs.NodeFound("c1", node("n1"))) == [Tell(Allocated(container, node("n1")))]
     assert world.tell(inputs.TaskAdded("c1")) == []
 
 
 def test_task_cancelled_while_being_added_is_terminated_once_it_exists(world):
     container = world.request(added=False)
 
-    assert world.tell(inputs.CancelAsked("c1")) == [Dismiss("c1", "released"), Emit(Released(container))]
-    assert world.tell(inputs.TaskAdded("c1")) == [TerminateTask("c1")]
+    assert world.tell(inputs.CancelAsked("c1")) == [
+        Dismiss("c1", "released"),
+        WithdrawTask(P, "c1"),
+        Tell(Released(container)),
+    ]
+    assert world.tell(inputs.TaskAdded("c1")) == [TerminateTask(P, "c1")]
     assert world.tell(inputs.TaskAdded("c1")) == []
 
 
@@ -114,15 +125,15 @@ def test_task_queued_after_it_was_seen_running_is_examined(world):
     world.allocated()
     world.poll(running(2))
 
-    assert world.poll(queued(3, ran_before=True)) == [Examine("c1", "n1")]
+    assert world.poll(queued(3, ran_before=True)) == [Examine(P, "c1", "n1")]
 
 
 def test_requeued_task_is_examined_as_soon_as_its_stream_is_down_too(world):
     world.allocated()
 
     assert world.poll(queued(3, ran_before=True)) == []
-    assert world.tell(inputs.StreamDropped("c1")) == [PollNow()]
-    assert world.poll(queued(3, ran_before=True)) == [Examine("c1", "n1")]
+    assert world.tell(inputs.StreamDropped("c1")) == [PollSoon(P)]
+    assert world.poll(queued(3, ran_before=True)) == [Examine(P, "c1", "n1")]
 
 
 def test_requeue_known_before_the_shim_reported_is_not_held_against_it(world):
@@ -147,13 +158,13 @@ def test_second_shim_is_never_welcomed_and_the_container_is_lost_once(world):
     container = world.allocated()
     process = world.launch(container)
 
-    assert world.tell(inputs.ShimOnline("c1", "second", "n2")) == [Examine("c1", "n1")]
+    assert world.tell(inputs.ShimOnline("c1", "second", "n2")) == [Examine(P, "c1", "n1")]
     assert world.tell(inputs.ShimOnline("c1", "first", "n1")) == []
     world.examined(container)
     world.examined(container)
 
-    assert [(lost.cause, lost.processes) for lost in world.events(Lost)] == [(Cause.REQUEUED, (process,))]
-    assert world.effects(TerminateTask) == [TerminateTask("c1")]
+    assert [(lost.cause, lost.process_ids) for lost in world.events(Lost)] == [(Cause.REQUEUED, (process,))]
+    assert world.effects(TerminateTask) == [TerminateTask(P, "c1")]
 
 
 def test_shim_is_examined_after_exactly_the_timeout_of_silence(world):
@@ -162,12 +173,12 @@ def test_shim_is_examined_after_exactly_the_timeout_of_silence(world):
     world.tell(inputs.ShimOnline("c1", "first", "n1"))
 
     assert world.advance(29) == []
-    assert world.advance(5) == [Examine("c1", "n1")]
+    assert world.advance(5) == [Examine(P, "c1", "n1")]
 
 
 def test_request_fails_at_its_deadline_with_what_it_waited_for(world):
     world.request(timeout=10)
-    world.tell(inputs.PoolPolled(PoolView(False, 2, ("AccountCoreQuotaReached: No cores.",))))
+    world.tell(inputs.PoolErrorsRead(P, PoolView(False, 2, ("AccountCoreQuotaReached: No cores.",))))
     world.advance(9)
     assert world.events(AllocationFailed) == []
 
@@ -176,7 +187,7 @@ def test_request_fails_at_its_deadline_with_what_it_waited_for(world):
     [failed] = world.events(AllocationFailed)
     assert isinstance(failed.error, AllocationTimeout)
     assert "AccountCoreQuotaReached" in str(failed.error)
-    assert world.effects(TerminateTask) == [TerminateTask("c1")]
+    assert world.effects(TerminateTask) == [TerminateTask(P, "c1")]
 
 
 def test_deadline_of_a_request_ends_with_its_allocation(world):
@@ -229,7 +240,7 @@ def test_release_that_never_finishes_is_abandoned(world):
     assert world.advance(54, heard=[container]) == []
     world.advance(1, heard=[container])
 
-    assert [(lost.cause, lost.processes) for lost in world.events(Lost)] == [(Cause.ABANDONED, (process,))]
+    assert [(lost.cause, lost.process_ids) for lost in world.events(Lost)] == [(Cause.ABANDONED, (process,))]
 
 
 def test_empty_container_that_dies_while_being_released_is_released(world):
@@ -248,27 +259,27 @@ def test_task_is_terminated_after_a_goodbye_only_if_it_lingers(world, state, ter
     world.tell(inputs.ShimSaidGoodbye("c1"))
     world.poll(TaskView("c1", state, 3))
 
-    assert world.advance(60) == [TerminateTask("c1")] * terminations
+    assert world.advance(60) == [TerminateTask(P, "c1")] * terminations
 
 
 @pytest.mark.parametrize("command", [inputs.StopAsked("c1", "p1", 5), inputs.ReleaseAsked("c1", 5)])
 def test_launch_called_off_during_its_upload_is_never_sent(world, command):
-    world.tell(inputs.LaunchAsked(world.allocated().id, Handle("p1")))
+    world.tell(inputs.LaunchAsked(world.allocated(), "p1"))
     world.tell(command)
 
-    assert world.tell(inputs.Staged("c1", "p1")) == []
+    assert world.tell(inputs.Staged("c1", "p1", "message")) == []
     assert [type(failed.error) for failed in world.events(LaunchFailed)] == [LaunchCancelled]
 
 
 def test_signal_during_the_upload_follows_the_launch(world):
-    world.tell(inputs.LaunchAsked(world.allocated().id, Handle("p1")))
+    world.tell(inputs.LaunchAsked(world.allocated(), "p1"))
 
     assert world.tell(inputs.SignalAsked("c1", "p1", "SIGUSR1")) == []
-    assert world.tell(inputs.Staged("c1", "p1")) == [
-        SendLaunch("c1", Handle("p1")),
+    assert world.tell(inputs.Staged("c1", "p1", "message")) == [
+        SendLaunch("c1", "p1", "message"),
         SendSignal("c1", "p1", "SIGUSR1"),
     ]
-    assert world.tell(inputs.Staged("c1", "p1")) == []
+    assert world.tell(inputs.Staged("c1", "p1", "message")) == []
 
 
 def test_early_eviction_notice_follows_the_allocation_with_the_time_that_is_left(world):
@@ -285,9 +296,9 @@ def test_long_pause_gives_shims_a_whole_timeout_to_dial_again(world):
     world.allocated()
     world.advance(29)
 
-    assert world.tell(inputs.DriverPaused(100)) == [PollNow()]
+    assert world.tell(inputs.DriverPaused(100)) == [PollSoon(P)]
     assert world.advance(29) == []
-    assert world.advance(1) == [Examine("c1", "n1")]
+    assert world.advance(1) == [Examine(P, "c1", "n1")]
 
 
 def test_short_pauses_do_not_hide_a_dead_shim(world):
@@ -296,29 +307,74 @@ def test_short_pauses_do_not_hide_a_dead_shim(world):
         world.tell(inputs.DriverPaused(3))
         world.advance(5)
 
-    assert world.effects(Examine) == [Examine("c1", "n1")]
+    assert world.effects(Examine) == [Examine(P, "c1", "n1")]
 
 
-def test_when_the_job_ends_finished_work_is_reported_before_any_loss(world):
-    first, second = world.allocated("c1"), world.allocated("c2")
-    process = world.launch(second)
+def test_an_exit_is_told_once_its_output_is_here_and_before_its_containers_end():
+    world = Scenario(quick_storage=False)
+    process, other = world.launch(world.allocated()), world.allocated("c2")
+    world.history.clear()
+
+    assert report_exit(world, "c1", process) == [Collect("c1", process, Exit(0))]
+    world.tell(inputs.CloseAsked())
+    for container in ("c1", other):
+        world.tell(inputs.ShimSaidGoodbye(container))
+    assert (world.events(), world.history[-1]) == ([Released(other)], EndJob())
+
+    assert world.tell(inputs.Collected("c1", process, Exit(0, detail="collected"))) == [
+        Tell(Exited("c1", process, Exit(0, detail="collected"))),
+        Tell(Released("c1")),
+        Finish(),
+    ]
+
+
+def test_when_the_job_ends_finished_work_is_reported_before_any_loss():
+    world = Scenario(quick_storage=False)
+    world.allocated("c1")
+    process = world.launch(world.allocated("c2"))
     world.request("c3")
     world.history.clear()
 
-    world.poll(job=JobView(JobState.ENDED))
-    world.examined(first)
-    report_exit(world, second, process)
-    world.examined(second)
+    assert ReadFarewell("c2") in world.poll(job=JobView(JobState.ENDED))
+    report_exit(world, "c2", process)
+    assert world.tell(inputs.FarewellRead("c2"))[-1] == EndJob()
+    assert world.events() == []
+    world.tell(inputs.Collected("c2", process, Exit(0)))
 
     assert [type(event) for event in world.events()] == [Exited, AllocationFailed, Lost, Lost]
-    assert world.history[-1] == EndJob()
+
+
+def test_polls_list_changes_and_now_and_then_everything_and_ask_for_what_that_misses(world):
+    assert world.tell(inputs.PollDue(P)) == [Poll(P, 0, Listing.NONE)]
+    for name in ("c1", "c2", "c3"):
+        world.allocated(name)
+
+    assert world.tell(inputs.PollDue(P)) == [Poll(P, 0, Listing.UNFINISHED)]
+    world.tell(inputs.ReleaseAsked("c3", 0))
+    world.tell(inputs.ShimSaidGoodbye("c3"))
+    assert world.poll(running(2)) == [Poll(P, world.now, Listing.NONE, {"c2"})]
+    assert world.poll() == []
+
+    world.tell(inputs.StreamDropped("c2"))
+    assert world.tell(inputs.PollDue(P)) == [Poll(P, world.now, Listing.CHANGED, {"c2"})]
+    world.now += 12 * RULES.poll_interval
+    assert world.tell(inputs.PollDue(P)) == [Poll(P, world.now, Listing.UNFINISHED)]
+
+
+def test_a_node_without_an_address_is_asked_for_again_while_its_container_waits(world):
+    world.request()
+    world.tell(inputs.ShimOnline("c1", "first", "n1"))
+
+    assert world.tell(inputs.NodeFound("c1", None)) == [FindNode(P, "c1", "n1")]
+    world.tell(inputs.CancelAsked("c1"))
+    assert world.tell(inputs.NodeFound("c1", None)) == []
 
 
 def test_deleted_pool_fails_only_what_has_not_come(world):
     world.allocated("c1")
     pending, error = world.request("c2"), AllocationError("Gone.")
 
-    world.tell(inputs.PoolGone(error))
+    world.tell(inputs.PoolRefused(P, error))
 
     assert world.events(AllocationFailed | Lost) == [AllocationFailed(pending, error)]
 

@@ -4,8 +4,10 @@ The examples are the same on every run. For a longer search, set ORDERING_EXAMPL
 """
 
 import os
+import pickle
 
 import pytest
+from core_scenario import P
 from core_world import ALLOCATION_TIMEOUT, IDLE_TIMEOUT, STEP_SECONDS, UNFINISHED, World
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -56,13 +58,11 @@ class Orderings(RuleBasedStateMachine):
     def request_gang(self, count):
         self.world.request(count, gang=True)
 
-    @rule(pick=picks, release=flags, stale=flags)
-    def give_back(self, pick, release, stale):
+    @rule(pick=picks, release=flags)
+    def give_back(self, pick, release):
         for container in one_of(list(self.world.latest.values()), pick):
-            # The command may have been on its way while the gang formed, and the handle took its task's id.
-            known_as = container.id if container.allocated and not stale else container.name
             container.give_back_asked |= release or not container.allocated
-            asked = inputs.ReleaseAsked(known_as, 10) if release else inputs.CancelAsked(known_as)
+            asked = inputs.ReleaseAsked(container.name, 10) if release else inputs.CancelAsked(container.name)
             self.world.tell(asked)
             if release or not container.allocated:
                 assert container.final or container.dismissed or container.release_sent_at <= self.world.now
@@ -79,9 +79,9 @@ class Orderings(RuleBasedStateMachine):
     def stop_or_signal(self, pick, stop):
         for process_id, container in one_of(list(self.world.processes.items())[::-1], pick):
             if stop:
-                self.world.tell(inputs.StopAsked(container.id, process_id, 10))
+                self.world.tell(inputs.StopAsked(container.name, process_id, 10))
             else:
-                self.world.tell(inputs.SignalAsked(container.id, process_id, "SIGUSR1"))
+                self.world.tell(inputs.SignalAsked(container.name, process_id, "SIGUSR1"))
 
     # Whatever ends the job waits for a while, or little else would ever happen.
     @precondition(lambda self: self.world.now >= 40)
@@ -217,14 +217,19 @@ class Orderings(RuleBasedStateMachine):
         self.wait_until(lambda: all(c.shim and c.shim.wedged and c.shim.running for c in world.live()))
         self.wait_until(lambda: world.job.is_over or all(c.final is None for c in world.tasks(*UNFINISHED)))
         world.close()
-        self.wait_until(lambda: world.ended)
+        self.wait_until(lambda: world.finished)
         self.wait_until(lambda: world.job.is_over or not world.tasks(*UNFINISHED))
         for container in world.containers.values():
             assert container.final
             assert not container.open_processes
-        state = world.machine.state
-        assert [*state.containers, *state.pending, *state.adding, *state.held_back] == []
-        assert [*state.gangs, *state.renamed] == []
+        state = world.machine._state
+        assert [*state.containers, *state.tasks, *state.adding, *state.collecting, *state.held_back] == []
+        assert [*state.pools[P].pending, *state.pools[P].gangs] == []
+
+    @rule()
+    def save_and_restore(self):
+        """The state is plain data, so a copy of it serves as well."""
+        self.world.machine = pickle.loads(pickle.dumps(self.world.machine))
 
     def wait_until(self, condition):
         give_up_at = self.world.now + ALLOCATION_TIMEOUT + 2 * IDLE_TIMEOUT

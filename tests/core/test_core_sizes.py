@@ -1,13 +1,9 @@
 """Sizes become slots, and slots become nodes."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
-from core_scenario import RULES, Scenario
-from reef_azbatch.core.packing import nodes_needed
 
-from reef_azbatch.core import inputs
 from reef_azbatch.core.sizes import PoolShape, Share, Size, node_size
 from reef_azbatch.errors import RequestTooLarge, SettingsError
 from reef_azbatch.units import GIB, format_size
@@ -71,50 +67,3 @@ def test_settings_win_over_the_table(vm_size, given, size):
 def test_unknown_size_is_refused_naming_the_settings(vm_size, cores):
     with pytest.raises(SettingsError, match=f"{vm_size}.*node_cores and node_memory"):
         node_size(vm_size, cores, None, None)
-
-
-def needed(waiting, placed=()):
-    """`placed` has one container for each node."""
-    world = Scenario(replace(RULES, pool=SHAPE))
-    for number, slots in enumerate(placed):
-        world.allocated(f"placed{number}", node_id=f"n{number}", cores=slots)
-    for number, slots in enumerate(waiting):
-        world.request(f"waiting{number}", cores=slots)
-    return nodes_needed(world.machine.state)
-
-
-def fewest_nodes(waiting, taken=()):
-    if not waiting:
-        return len(taken)
-    slots, *rest = waiting
-    choices = [(*taken, slots)] + [
-        (*taken[:at], used + slots, *taken[at + 1 :])
-        for at, used in enumerate(taken)
-        if used + slots <= SHAPE.slots_per_node
-    ]
-    return min(fewest_nodes(rest, choice) for choice in choices)
-
-
-@pytest.mark.parametrize("placed", [(), (3,), (1, 6), (8, 5)])
-def test_nodes_always_suffice_with_at_most_one_to_spare(placed):
-    for count in range(5):
-        for waiting in itertools.combinations_with_replacement(range(1, 9), count):
-            spare = needed(waiting, placed) - fewest_nodes(waiting, placed)
-            assert spare in ((0, 1) if len(set(waiting)) > 1 else (0,)), waiting
-
-
-@pytest.mark.parametrize(("slots", "nodes"), [(1, 126), (3, 501), (5, 1001)])
-def test_many_equal_containers_fill_their_nodes(slots, nodes):
-    assert needed([slots] * 1001) == nodes
-
-
-def test_containers_on_their_way_out_need_no_node():
-    world = Scenario()
-    for name, node_id in (("c1", "n1"), ("c2", "n1"), ("c3", "n2"), ("c4", "n3")):
-        world.allocated(name, node_id=node_id)
-    assert nodes_needed(world.machine.state) == 3
-
-    world.tell(inputs.ReleaseAsked("c3", 5))
-    world.tell(inputs.ShimOnline("c4", "second", "n1"))
-
-    assert nodes_needed(world.machine.state) == 1

@@ -5,9 +5,8 @@ from core_scenario import Scenario
 
 from reef_azbatch.core import inputs
 from reef_azbatch.core.effects import RefuseRequests, TerminateTask
-from reef_azbatch.core.notices import Cause
+from reef_azbatch.core.notices import AllocationFailed, Cause, Lost
 from reef_azbatch.core.views import JobState, JobView, NodeState, NodeView, TaskState, TaskView
-from reef_azbatch.driver.events import AllocationFailed, Lost
 from reef_azbatch.errors import DriverStalled, JobEnded, ShimFailed
 from reef_azbatch.protocol.contract import ShimExit
 

@@ -1,16 +1,15 @@
 """Which reason is given for a wait, and how often."""
 
 import pytest
-from core_scenario import DRIVER_ADDRESS, Scenario
+from core_scenario import DRIVER_ADDRESS, P, Scenario
 
 from reef_azbatch.core import inputs
-from reef_azbatch.core.notices import WaitReason
+from reef_azbatch.core.notices import Waiting, WaitReason
 from reef_azbatch.core.views import JobState, JobView, NodeState, NodeView, PoolView, TaskState, TaskView
-from reef_azbatch.driver.events import Waiting
 
 
 def pool_of(state, **details):
-    return PoolView(False, 1, nodes=(NodeView("n1", state, **details),))
+    return PoolView(False, 1, nodes=(NodeView("n1", state, **details),), slots_per_node=4)
 
 
 QUOTA = PoolView(False, 2, ("AccountCoreQuotaReached: No cores.",))
@@ -27,7 +26,7 @@ def world():
 
 def reasons_after(world, *pools):
     for pool in pools:
-        world.tell(inputs.PoolPolled(pool))
+        world.tell(inputs.PoolErrorsRead(P, pool))
         world.advance(5)
     return [waiting.reason for waiting in world.events(Waiting)]
 
@@ -53,9 +52,9 @@ def test_reason_is_told_once_while_it_lasts(world, pool, reason, words):
 
 
 def test_trouble_is_told_at_once_but_a_short_ordinary_wait_is_not(world):
-    assert world.tell(inputs.PoolPolled(FULL)) + world.advance(2) == []
+    assert world.tell(inputs.PoolErrorsRead(P, FULL)) + world.advance(2) == []
     world.request("c2")
-    world.tell(inputs.PoolPolled(QUOTA))
+    world.tell(inputs.PoolErrorsRead(P, QUOTA))
 
     assert [(waiting.count, waiting.reason) for waiting in world.events(Waiting)] == [(2, WaitReason.QUOTA)]
 
@@ -81,11 +80,11 @@ def test_next_wait_is_explained_afresh(world):
 
 
 def test_obstacle_is_told_once_until_it_clears(world):
-    met = inputs.ObstacleMet("adding tasks", WaitReason.SERVICE_TROUBLE, "Batch is busy.")
-    for happened in (met, met, inputs.ObstacleCleared("adding tasks"), inputs.Ticked(), met):
+    met = inputs.CallFailing("adding tasks", WaitReason.SERVICE_TROUBLE, "Batch is busy.")
+    for happened in (met, met, inputs.CallRecovered("adding tasks"), inputs.Ticked(), met):
         world.tell(happened)
 
-    assert world.events() == [Waiting(1, WaitReason.SERVICE_TROUBLE, "Batch is busy.")] * 2
+    assert world.events() == [Waiting(P, 1, WaitReason.SERVICE_TROUBLE, "Batch is busy.")] * 2
 
 
 def test_disabled_job_is_named(world):

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from reef_azbatch import BadInput, Settings
-from reef_azbatch.compute.sweeps import shipped
 from reef_azbatch.driver.bootstrap.local_files import module_members
 from reef_azbatch.driver.bootstrap.requirements import gather
 from reef_azbatch.driver.file_scan import scan
 from reef_azbatch.driver.folder_contents import Walker, is_left_out
+from reef_azbatch.work.sweep import shipped
 
 KEYS = "access-key = 'a2V5'\nvm_size = 'Standard_D2s_v3'\n"
 STAYS = {

@@ -20,7 +20,6 @@ from reef_azbatch import (
     Waiting,
     WaitReason,
 )
-from reef_azbatch.cloud.placement import Head, choose_head
 
 pytestmark = pytest.mark.slow
 
@@ -37,10 +36,14 @@ def test_the_gateway_is_the_default_only_where_nodes_cannot_dial():
         pool_id="pool",
     )
 
-    assert choose_head(azure) is Head.GATEWAY
-    assert choose_head(azure.replace(advertise_address="10.0.0.4")) is choose_head(Settings()) is None
+    assert azure.with_preset().route == "gateway"
+    assert (
+        azure.replace(advertise_address="10.0.0.4").with_preset().route
+        == Settings().with_preset().route
+        == "direct"
+    )
     with pytest.raises(SettingsError, match="advertise_address"):
-        choose_head(azure.replace(route="direct"))
+        azure.replace(route="direct").with_preset()
 
 
 def test_the_gateway_is_announced_counted_and_keeps_its_dedicated_node(start, batch_emulator, caplog):

@@ -134,7 +134,7 @@ def test_a_framework_reads_until_close_while_other_threads_command(start):
     reader.start()
     container = driver.request(1).containers[0]
     until(lambda: container.allocated)
-    until(lambda: seen and driver._stream._reading.locked())
+    until(lambda: seen and driver._dispatcher.queue._reading.locked())
     with pytest.raises(ReefError, match="one reader"):
         next(driver.events())
     container.release()

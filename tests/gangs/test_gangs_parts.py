@@ -5,8 +5,8 @@ import pytest
 from reef_azbatch import BadInput, Settings
 from reef_azbatch.cli.run import run
 from reef_azbatch.cli.run_gang import GangOptions
-from reef_azbatch.compute.gang_checkpoint import Checkpoint
-from reef_azbatch.compute.gang_rendezvous import Survey, variables
+from reef_azbatch.work.gang.checkpoint import Checkpoint
+from reef_azbatch.work.gang.rendezvous import Survey, variables
 
 
 def test_a_checkpoint_takes_each_ranks_changes_and_the_lowest_rank_wins(tmp_path):

@@ -6,7 +6,6 @@ import reef_azbatch
 
 # Behaviour that users must find the same as under an Executor.
 SHARED = {
-    "reef_azbatch.compute.wait_notices",
     "reef_azbatch.protocol.exceptions",
     "reef_azbatch.protocol.generators",
 }

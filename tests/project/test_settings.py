@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from driving import PROJECT
 
-from reef_azbatch import Settings, SettingsError
+from reef_azbatch import ResourceManager, Settings, SettingsError
 
 ACCOUNT = {
     "endpoint": "acme.westus.batch.azure.com",
@@ -87,7 +87,7 @@ def test_half_an_account_is_never_a_quiet_fall_back(missing):
 )
 def test_no_default_spends_money(pool, words):
     with pytest.raises(SettingsError, match=words):
-        Settings(**ACCOUNT, **pool)
+        ResourceManager(Settings(**ACCOUNT, **pool))
 
 
 def test_keys_never_travel_over_plain_http_to_another_machine():

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from reef_azbatch import Settings
-from reef_azbatch.driver.events import Allocated, Exited, Started
+from reef_azbatch.core.notices import Allocated, Exit, Exited, Started
 from reef_azbatch.journal import file as journal_file
 from reef_azbatch.journal import meter as journal_meter
 from reef_azbatch.journal.file import JournalFile, prune
@@ -109,14 +109,13 @@ def test_the_oldest_journals_make_room_but_live_ones_and_other_files_stay(tmp_pa
 
 
 def test_launches_past_the_limit_are_counted_and_a_new_kind_of_failure_is_still_kept():
-    journal = Journal(Settings(), Mock(), Mock(), SimpleNamespace(env={}), Mock(), Mock())
+    journal = Journal(Settings(), "j", Mock(), {})
     journal._file = file = Mock()
-    container, spec = Mock(id="c1"), SimpleNamespace(channel=None, env={})
-    journal.note(Allocated(container, Mock()))
+    launch = SimpleNamespace(command=["false"], env={}, meter=None)
+    journal.note(Allocated("c1", Mock()))
     for number in range(10_100):
-        process = SimpleNamespace(id=f"p{number}", command=["false"], container=container, _spec=spec)
-        journal.note(Started(container, process, 1))
-        journal.note(Exited(container, process, 2 if number == 10_099 else 1))
+        journal.note_process(Started("c1", f"p{number}", 1), launch)
+        journal.note_process(Exited("c1", f"p{number}", Exit(2 if number == 10_099 else 1)), launch)
     journal._flush()
 
     (records,) = file.write.call_args.args

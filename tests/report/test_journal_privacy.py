@@ -17,8 +17,8 @@ PEM = "-----BEGIN-----\nSECRET-line-1\nSECRET-line-2\n-----END-----\n"
 def censor(text):
     settings = SimpleNamespace(access_key=None, docker_password=None)
     settings.storage_connection_string = f"AccountName=mine;AccountKey={KEY}"
-    process = SimpleNamespace(_spec=SimpleNamespace(env={b"PEM": PEM.encode()}))
-    return Censor(settings, {b"PASSWORD": PASSWORD.encode(), b"READ": b"SECRET-of-a-file\n"})(text, process)
+    env = {b"PEM": PEM.encode()}
+    return Censor(settings, {b"PASSWORD": PASSWORD.encode(), b"READ": b"SECRET-of-a-file\n"})(text, env)
 
 
 @pytest.mark.parametrize(

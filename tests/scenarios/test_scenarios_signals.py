@@ -73,7 +73,7 @@ manager = ResourceManager()
 launch(manager)
 while not os.path.exists(UP):
     time.sleep(0.01)
-with manager._stream._monitor.lock:
+with manager._dispatcher.lock:
     Path("held").touch()
     time.sleep(2)
 time.sleep(600)

@@ -11,7 +11,7 @@ from driving import PATIENCE, cli, until
 from sweep_support import NOTING, listing, open_gate, runs, shelf
 
 from reef_azbatch import BadInput, jobs
-from reef_azbatch.compute.sweeps.sweep import Sweep
+from reef_azbatch.work.sweep.sweep import Sweep
 
 
 @pytest.fixture

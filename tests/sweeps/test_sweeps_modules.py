@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from reef_azbatch import Settings
-from reef_azbatch.compute.sweeps import launch
+from reef_azbatch.work.sweep import launch
 
 PROJECT = {
     "unused.py": "",
@@ -28,7 +28,7 @@ PROJECT = {
 PKG = "pkg/__init__.py pkg/listed.py pkg/near.py pkg/sub/leaf.py"
 SCRIPT = """
 import importlib, pathlib, a, only_script, shapes
-from reef_azbatch.compute.sweeps.functions import pack
+from reef_azbatch.work.sweep.functions import pack
 {}
 def lazy(x):
     import broken

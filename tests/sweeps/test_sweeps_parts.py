@@ -8,24 +8,23 @@ from pathlib import Path
 import pytest
 
 from reef_azbatch import BadInput, ReefError, Settings
-from reef_azbatch.compute.sweeps import formats
-from reef_azbatch.compute.sweeps.description import describe
-from reef_azbatch.compute.sweeps.folder import ResultsFolder
-from reef_azbatch.compute.sweeps.items import ItemList, Limits, matching_files, read_lines
-from reef_azbatch.compute.sweeps.launch import (
+from reef_azbatch.driver.bootstrap.requirements import gather
+from reef_azbatch.driver.file_scan import scan
+from reef_azbatch.protocol import archive
+from reef_azbatch.work.sweep import formats
+from reef_azbatch.work.sweep.description import describe
+from reef_azbatch.work.sweep.folder import ResultsFolder
+from reef_azbatch.work.sweep.items import ItemList, Limits, matching_files, read_lines
+from reef_azbatch.work.sweep.launch import (
     Launch,
     pack_requirements,
     requirements_in,
     settings_to_keep,
-    without_pool,
 )
-from reef_azbatch.compute.sweeps.ledger import Entry, Ledger, Shelf
-from reef_azbatch.compute.sweeps.plan import Plan
-from reef_azbatch.compute.sweeps.program import describe_program
-from reef_azbatch.compute.sweeps.template import INTERPRETERS, fill, refuse_item_as_code
-from reef_azbatch.driver.bootstrap.requirements import gather
-from reef_azbatch.driver.file_scan import scan
-from reef_azbatch.protocol import archive
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.plan import Plan
+from reef_azbatch.work.sweep.program import describe_program
+from reef_azbatch.work.sweep.template import INTERPRETERS, fill, refuse_item_as_code
 
 
 def lines(content, warn=pytest.fail):
@@ -402,8 +401,8 @@ def test_a_resumption_has_the_pool_of_the_start_unless_it_names_one():
         {}, {}, settings_to_keep(Settings(**keys, vm_size="big", max_nodes=3, lease="off")), False
     )
 
-    usual = launch.settings_with(without_pool(Settings(**keys, pool_id="unused")))
-    moved = launch.settings_with(without_pool(Settings(**keys, pool_id="other")))
+    usual = launch.settings_with(Settings(**keys))
+    moved = launch.settings_with(Settings(**keys, pool_id="other"))
 
     assert set(launch.settings) == {"vm_size", "max_nodes", "lease"}
     assert usual == Settings(**keys, vm_size="big", max_nodes=3, lease="off")

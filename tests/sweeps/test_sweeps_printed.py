@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from reef_azbatch.compute.sweeps.description import describe
-from reef_azbatch.compute.sweeps.folder import ResultsFolder
-from reef_azbatch.compute.sweeps.items import ItemList
-from reef_azbatch.compute.sweeps.plan import Plan
-from reef_azbatch.compute.sweeps.printed import Printed
+from reef_azbatch.work.sweep.description import describe
+from reef_azbatch.work.sweep.folder import ResultsFolder
+from reef_azbatch.work.sweep.items import ItemList
+from reef_azbatch.work.sweep.plan import Plan
+from reef_azbatch.work.sweep.printed import Printed
 
 
 class Killed(Exception):

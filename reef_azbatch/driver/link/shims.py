@@ -142,7 +142,8 @@ class ShimLink:
                 credit = partial(self._credit, launch, len(message.output.data))
                 launch.on_output(message.output, credit)
             case "started":
-                tell(inputs.ProcessStarted(self.id, message.started.process_id, message.started.pid))
+                started = message.started
+                tell(inputs.ProcessStarted(self.id, started.process_id, started.pid, started.folder))
             case "exited" if launch := self._launches.pop(message.exited.process_id, None):
                 exited = message.exited
                 stored = (exited.outputs.size, exited.outputs.sha256) if exited.HasField("outputs") else None

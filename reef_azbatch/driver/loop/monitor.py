@@ -99,7 +99,7 @@ class Feed(Iterator[T], AsyncIterator[T], Generic[T]):
         return self._unwrap(item, StopAsyncIteration)
 
     def for_each(self, handle: Callable[[T], object], tick: Callable[[], object], seconds: float) -> None:
-        """Pass each item to `handle` until there are no more, and call `tick` at first and every `seconds`."""
+        """Pass each item to `handle` until there are no more. Call `tick` at first, and every `seconds`."""
         due = 0.0
         while True:
             if time.monotonic() >= due:

@@ -1,1 +1,0 @@
-"""Warm Python processes in containers: their contexts and calls."""

@@ -1,1 +1,0 @@
-"""A `concurrent.futures.Executor` over a fleet of evaluators."""

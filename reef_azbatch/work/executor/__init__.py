@@ -1,0 +1,1 @@
+"""Python calls on warm workers: `Evaluator`, `Executor`, and the scheduler that serves both."""

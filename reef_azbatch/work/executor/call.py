@@ -1,0 +1,135 @@
+"""The driver's handle on a call."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from reef_azbatch.driver.events import Posted
+from reef_azbatch.protocol import by_value, values
+from reef_azbatch.protocol.calls import Body, Kind
+from reef_azbatch.work.executor.futures import LightFuture
+
+if TYPE_CHECKING:
+    from reef_azbatch.driver.event_queue import Promise
+    from reef_azbatch.driver.file_scan import Scanned
+    from reef_azbatch.work.executor.messages import Messages
+    from reef_azbatch.work.executor.runner import CallRunner
+    from reef_azbatch.work.executor.worker import Worker
+    from reef_azbatch.work.snapshots.snapshots import Snapshot
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a call asks for beyond a worker."""
+
+    cost: float | None = None
+    timeout: float = math.inf
+    files: Scanned | None = field(default=None, repr=False)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Work:
+    """What is sent for a call, and what comes back before its end. Its runner's lock guards it."""
+
+    kind: Kind = Kind.CALL
+    snapshot: Snapshot | None = None
+    arguments: Sequence[bytes] | None = None  # None if they could not be pickled, or once it has returned.
+    needs: Needs = field(default=Needs())
+    checkpoint: Body = b""
+    context: Work | None = None  # The work that made its context, which a worker knows by that one's ticket.
+    promise: Promise | None = None  # For its events, if it has any.
+    id: int = 0
+    ticket: int = 0
+    worker: Worker | None = None  # Where it runs, once it is sure to stay there.
+    instruction: Kind | None = None  # STOP or SUSPEND, if the user has asked for that.
+    outbox: tuple[bytes, ...] = ()
+    inbox: Messages | None = None
+    progress: Body = b""
+    begun: bool = False
+    ended: bool = False  # Its outcome is decided, though its future may not show that yet.
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.arguments or ()))
+
+
+class Call(LightFuture[T]):
+    """A future that can also be awaited, and reached while it runs.
+
+    `cancel` works until the call is first in line at an evaluator; after that there is `stop`.
+    """
+
+    def __init__(self, runner: CallRunner, work: Work) -> None:
+        super().__init__()
+        self._runner = runner
+        self.work = work
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return asyncio.wrap_future(self).__await__()
+
+    @property
+    def progress(self) -> Any:
+        """What the call last reported, or None."""
+        return by_value.load_reply(self.work.progress) if self.work.progress else None
+
+    @property
+    def checkpoint(self) -> Any:
+        """The state in the call's last checkpoint, or None."""
+        return by_value.load_reply(self.work.checkpoint) if self.work.checkpoint else None
+
+    def cancel(self) -> bool:
+        """True means that the call has not run and never will. For one sent ahead, this asks its node."""
+        self._runner.cancel([self])
+        return self.cancelled()
+
+    def stop(self) -> None:
+        """Cancel the call or, if it has begun, interrupt it so that it fails with `CallStopped`."""
+        if not self.cancel():
+            self._runner.tell(self.work, instruction=Kind.STOP)
+
+    def suspend(self) -> None:
+        """Ask the call to end at a checkpoint, so that it fails with `CallSuspended` and can be resumed."""
+        self._runner.tell(self.work, instruction=Kind.SUSPEND)
+
+    def send(self, message: Any) -> None:
+        """To the running call. Messages wait for it to begin, and are not sent again if it reruns."""
+        self._runner.tell(self.work, message=values.dump(message))
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """The next message from the call.
+
+        Raises:
+            TimeoutError: None came in time.
+            EOFError: The call has ended, and all of its messages have been read.
+        """
+        return by_value.load_reply(self._runner.receive(self.work, timeout))
+
+
+@dataclass(frozen=True)
+class CallEnded(Posted):
+    """The call's future is done."""
+
+    call: Call[Any]
+
+
+@dataclass(frozen=True)
+class CallMessage(Posted):
+    call: Call[Any]
+    pickled: Body = field(repr=False)
+
+    @property
+    def message(self) -> Any:
+        return by_value.load_reply(self.pickled)
+
+
+@dataclass(frozen=True)
+class CallProgress(Posted):
+    """The call has reported; see `call.progress`."""
+
+    call: Call[Any]

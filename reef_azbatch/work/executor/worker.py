@@ -1,0 +1,215 @@
+"""The driver's end of one evaluator process: calls become packets, and packets become news of calls.
+
+It decides nothing. Hold its runner's lock for every method but the channel's three.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from reef_azbatch.core.notices import EndReason, Exit
+from reef_azbatch.driver.container import Container
+from reef_azbatch.driver.launch_spec import LaunchOptions
+from reef_azbatch.driver.link.channel import Channel
+from reef_azbatch.errors import EvaluatorDied, PythonMismatch, ReefError
+from reef_azbatch.journal.meter import Meter
+from reef_azbatch.protocol.calls import EXIT_PYTHON_MISMATCH, WORK, Body, Decoder, Kind, header
+from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
+from reef_azbatch.work.executor.call import Call, CallMessage, CallProgress, Work
+from reef_azbatch.work.executor.messages import Messages
+from reef_azbatch.work.executor.printer import Printer
+from reef_azbatch.work.snapshots.deliveries import Deliveries
+
+if TYPE_CHECKING:
+    from reef_azbatch.work.executor.runner import CallRunner
+
+OVERRUN_SECONDS = 5.0
+NEVER_MADE = 2**64 - 1  # For a context whose maker was never sent.
+COMMAND = ("python", "-m", "reef_azbatch.node.evaluator", "{}.{}".format(*sys.version_info))
+# Plain numbers, since an enum's members are slow to look up.
+RESULT = int(Kind.RESULT)
+_ENDINGS = frozenset(map(int, (RESULT, Kind.ERROR, Kind.STOPPED, Kind.SUSPENDED, Kind.NO_CONTEXT)))
+
+Reply = tuple[Call[Any], int, Body]  # With the kind of packet that ended the call.
+
+
+class Worker:
+    """Its runner knows it by its container's id.
+
+    Attributes:
+        calls: Those that it has been sent and has not ended, in order, by ticket.
+        overran: Whether it was ended because a call passed its time limit.
+        close_error: What a context raised as the process ended, pickled.
+    """
+
+    def __init__(self, container: Container, runner: CallRunner, options: LaunchOptions) -> None:
+        self.id = container.id
+        self.calls: dict[int, Call[Any]] = {}
+        self.overran = False
+        self.close_error = b""
+        self.meter = Meter()  # The journal reads it.
+        self._runner = runner
+        self._tickets = itertools.count(1)
+        self._recalling: dict[int, int] = {}  # The call's id, by ticket.
+        self._deliveries = Deliveries(self._put)
+        self._deadline: float | None = None  # When the running call's time is up.
+        self._probe = 0
+        self._decoder = Decoder()
+        self._printer = Printer()
+        self.channel = Channel(self)
+        own = LaunchOptions(on_output=self._printer, channel=self.channel)
+        self.process = container.launch(COMMAND, **own | options)
+
+    def send(self, call: Call[Any], folder: bytes = b"") -> None:
+        work = call.work
+        ticket = work.ticket = next(self._tickets)
+        if not self.calls:
+            self.meter.set(True)
+        self.calls[ticket] = call
+        snapshot = self._deliveries.send(work.snapshot) if work.snapshot else 0
+        if folder:
+            self._put(Kind.FOLDER, ticket, folder)
+        if work.checkpoint:
+            self._put(Kind.RESUME, ticket, work.checkpoint)
+        limit, size = work.needs.timeout, work.size
+        context = (work.context.ticket or NEVER_MADE) if work.context else 0
+        terms = WORK.pack(snapshot, context, 0 if limit == math.inf else limit)
+        parts = (header(work.kind, ticket, WORK.size + size) + terms, *(work.arguments or ()))
+        if size < CHANNEL_CHUNK_BYTES:
+            self.channel.send(b"".join(parts), ticket)
+        else:
+            for part in parts:
+                self.channel.send(part)
+            self.channel.send(b"", ticket)
+
+    def recall(self, works: Iterable[Work]) -> None:
+        tickets = {work.ticket: work.id for work in works}
+        self._recalling |= tickets
+        self.channel.recall(tickets)
+
+    def pass_on(self, work: Work) -> None:
+        """Tell a call that runs here what it has been sent and asked."""
+        for message in work.outbox:
+            self._put(Kind.MESSAGE, work.ticket, message)
+        work.outbox = ()
+        if work.instruction:
+            self._put(work.instruction, work.ticket)
+
+    def suspend_all(self) -> None:
+        for ticket in self.calls:
+            self._put(Kind.SUSPEND, ticket)
+
+    def check_time_limit(self) -> None:
+        """The evaluator enforces a limit itself, unless the call has taken over the alarm signal.
+
+        Silence proves nothing, since the driver or its link may have been stopped. But the shim answers a
+        recall only after all that it has had from the evaluator.
+        """
+        if self._deadline and not self._probe and time.monotonic() > self._deadline + OVERRUN_SECONDS:
+            self._probe = next(self._tickets)
+            self.channel.recall([self._probe])
+
+    def running_at_end(self) -> Call[Any] | None:
+        """Only the shim knows for sure. If it could not say, the first in line is the best guess."""
+        last = self.channel.last_taken
+        return next(iter(self.calls.values()), None) if last is None else self.calls.get(last)
+
+    def error(self, outcome: Exit | ReefError, prefix: str = "") -> EvaluatorDied:
+        if not isinstance(outcome, Exit):
+            error = EvaluatorDied(f"{prefix}{outcome}")
+            error.__cause__ = outcome
+            return error
+        tail = outcome.stderr_tail.strip()
+        if outcome.exit_code == EXIT_PYTHON_MISMATCH and self.running_at_end() is None:
+            return PythonMismatch(tail)
+        said = f" The end of its stderr:\n{tail}" if tail else ""
+        return EvaluatorDied(f"{prefix}Evaluator {self.process.id} {outcome.message}.{said}")
+
+    def on_data(self, data: bytes) -> None:
+        if not (packets := self._decoder.feed(data)):
+            return
+        with self._runner.lock:
+            replies: list[Reply] = []
+            for kind, ticket, body in packets:
+                if kind not in _ENDINGS:
+                    self._on_packet(kind, ticket, body)
+                elif call := self.calls.pop(ticket, None):
+                    replies.append((call, kind, body))
+                    self.meter.calls += kind != Kind.SUSPENDED
+                    self.meter.raised += kind == Kind.ERROR
+            if replies:
+                self._rest_if_empty()
+                self._runner.on_replies(self, replies)
+            self._runner.carry_out()
+            if not self.calls:
+                self._deliveries.forget_dropped()
+
+    def on_recalled(self, asked: frozenset[int], taken: frozenset[int]) -> None:
+        with self._runner.lock:
+            if self._probe in asked:
+                self.overran = True
+                self.process.stop(0)
+            ids = {ticket: self._recalling.pop(ticket) for ticket in sorted(asked & self._recalling.keys())}
+            returned = {ids[ticket] for ticket in taken & ids.keys() if self.calls.pop(ticket, None)}
+            for ticket in taken:
+                self._put(Kind.DROP, ticket)
+            self._rest_if_empty()
+            self._runner.scheduler.recalled(self.id, ids.values(), returned)
+            self._runner.carry_out()
+
+    def on_closed(self, outcome: Exit | ReefError) -> None:
+        self._runner.resolver.do(self._end, outcome)
+
+    def _end(self, outcome: Exit | ReefError) -> None:
+        self._printer.flush()
+        with self._runner.lock:
+            self.meter.set(False)
+            for call in self.calls.values():
+                call.work.worker = None
+            self._runner.on_worker_ended(self, outcome)
+            self._runner.carry_out()
+
+    def _on_packet(self, kind: int, ticket: int, body: Body) -> None:
+        if kind == Kind.READY:
+            self._runner.on_ready(self)
+        elif kind == Kind.FIND_MODULE:
+            self._put(Kind.MODULE, ticket, self._deliveries.find_module(bytes(body)))
+        elif kind == Kind.CLOSE_ERROR:
+            self.close_error = bytes(body)
+        elif call := self.calls.get(ticket):  # Or it is from a thread that a finished call left running.
+            self._on_news(call, call.work, kind, body)
+
+    def _on_news(self, call: Call[Any], work: Work, kind: int, body: Body) -> None:
+        if kind == Kind.TIMER_STARTED:
+            self._deadline = time.monotonic() + work.needs.timeout
+        elif kind == Kind.TIMER_STOPPED:
+            self._deadline, self._probe = None, 0
+        elif kind == Kind.CHECKPOINT:
+            work.checkpoint = body
+        elif kind == Kind.PROGRESS:
+            work.progress = body
+            if work.promise:
+                work.promise.post(CallProgress(call), last=False)
+        elif work.promise:
+            work.promise.post(CallMessage(call, body), last=False)
+        else:
+            work.inbox = Messages() if work.inbox is None else work.inbox
+            work.inbox.append(body)
+
+    def _rest_if_empty(self) -> None:
+        if not self.calls:
+            self.meter.set(False)
+
+    def _put(self, kind: Kind, ticket: int, body: Body = b"") -> None:
+        self.channel.send(header(kind, ticket, len(body)))
+        if body:
+            self.channel.send(bytes(body))
+
+
+def was_stopped(outcome: Exit | ReefError) -> bool:
+    return isinstance(outcome, Exit) and outcome.reason is EndReason.STOPPED

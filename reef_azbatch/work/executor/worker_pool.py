@@ -1,0 +1,344 @@
+"""An executor's runner: it also carries out the effects on workers, each in a container of a fleet."""
+
+import contextlib
+import logging
+import math
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from reef_azbatch.core.notices import Cause, Exit, WaitReason
+from reef_azbatch.driver import events, exit_hooks
+from reef_azbatch.driver.container import Container
+from reef_azbatch.driver.launch_spec import LaunchOptions
+from reef_azbatch.driver.manager import ResourceManager
+from reef_azbatch.driver.process import Process
+from reef_azbatch.errors import (
+    BadInput,
+    CallTimeout,
+    ContainerLost,
+    ContainerUnavailable,
+    JobEnded,
+    LaunchCancelled,
+    PythonMismatch,
+    ReefError,
+)
+from reef_azbatch.protocol.calls import Kind
+from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
+from reef_azbatch.units import counted
+from reef_azbatch.work.executor import state
+from reef_azbatch.work.executor.autoscaler import Autoscaler
+from reef_azbatch.work.executor.call import Call, Work
+from reef_azbatch.work.executor.futures import release_interrupted
+from reef_azbatch.work.executor.resolver import load_error
+from reef_azbatch.work.executor.runner import CallRunner, refuse
+from reef_azbatch.work.executor.state import Size
+from reef_azbatch.work.executor.worker import RESULT, Reply, Worker
+from reef_azbatch.work.fleet import Fleet
+from reef_azbatch.work.retry import Blame, blame_for
+from reef_azbatch.work.snapshots.snapshots import Snapshots
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class _AllDone(events.Posted):
+    """The executor is shut down, and its last call has ended."""
+
+
+class WorkerPool(CallRunner):
+    scheduler: Autoscaler
+
+    def __init__(
+        self, manager: ResourceManager, scheduler: Autoscaler, snapshots: Snapshots, initializer: Work | None
+    ) -> None:
+        super().__init__(scheduler, snapshots)
+        self._manager = manager
+        self._initializer = initializer
+        self._fleets: dict[Size, Fleet] = {}
+        # By worker, the folder that holds its call's files, and that folder's path once it is filled.
+        self._folders: dict[str, tuple[Process, bytes]] = {}
+        self._last_ended: tuple[Worker, Exit | ReefError] | None = None
+        self._shutting_down = False
+        self._close_error: ReefError | None = None
+        self._finished = threading.Event()
+        self._ticks = manager.subscribe(self._on_tick, self._on_fault)
+        self._wake = self._ticks.promise()
+        manager.set_timer(TICK_SECONDS, subscription=self._ticks)
+        exit_hooks.register(self._at_exit)
+
+    # For the user's threads.
+
+    def submit(self, call: Call[Any], size: Size, error: BaseException | None = None) -> Call[Any]:
+        work, needs = call.work, call.work.needs
+        # A cost is a promise about order, a time limit ends the worker, and large values fill the link.
+        alone = needs.cost is not None or needs.timeout != math.inf or work.size > CHANNEL_CHUNK_BYTES
+        with self.lock:
+            if self._shutting_down:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            if broken := self.scheduler.broken:
+                raise BrokenExecutor(str(broken)) from broken
+            if size not in self._fleets:
+                try:
+                    self._add_fleet(size)
+                except BadInput as too_large:
+                    error = too_large
+            if error is None:
+                self.scheduler.submit(self.add(call), size, needs.cost or 0.0, alone, needs.files is not None)
+                if self.scheduler.effects:
+                    self.carry_out()
+                return call
+        return refuse(call, error)
+
+    def resize(self, max_workers: int) -> None:
+        with self.lock:
+            self.scheduler.resize(max_workers)
+            self.carry_out()
+
+    def shut_down(self, *, cancel: bool = False) -> None:
+        """End the job once every call has ended."""
+        with self.lock:
+            self._shutting_down = True
+            if cancel:
+                self.scheduler.cancel_waiting(self._manager.settings.stop_grace)
+            self.carry_out()
+
+    def drop(self) -> None:
+        """As `shut_down`, for the garbage collector, which may run with any lock held."""
+        self.resolver.do(self.shut_down)
+
+    def wait(self) -> None:
+        if threading.current_thread() is self.resolver.thread:
+            raise RuntimeError("A future's callback cannot wait for its own executor. Pass wait=False.")
+        try:
+            while not self._finished.wait(0.5):
+                pass
+        except (KeyboardInterrupt, SystemExit):
+            self.abandon()
+            raise
+        if error := self._close_error:
+            self._close_error = None
+            raise error
+
+    def abandon(self) -> None:
+        """End the job now, and fail whatever has not ended."""
+        release_interrupted([*self.calls.values(), *self.resolver.unresolved])
+        with self.lock:
+            self._shutting_down = True
+            self.scheduler.cancel_waiting(0)
+            self.scheduler.fail_all(JobEnded("The executor was interrupted."))
+            self.carry_out()
+        self._manager.close()
+
+    def _at_exit(self) -> None:
+        """As with ProcessPoolExecutor, the program's end waits for its calls."""
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            self.abandon()
+        self.shut_down()
+        self.wait()
+
+    # For the subscriptions' threads.
+
+    def _on_tick(self, event: events.Event) -> None:
+        if not isinstance(event, events.TimerFired):
+            self._close()
+            return
+        with self.lock:
+            for worker in self.workers.values():
+                worker.check_time_limit()
+            self.scheduler.tick()
+            self.carry_out()
+        self._manager.set_timer(TICK_SECONDS, subscription=self._ticks)
+
+    def _close(self) -> None:
+        self._ticks.cancel()
+        try:
+            self._manager.close()
+        except ReefError as error:
+            self._close_error = error
+        exit_hooks.unregister(self._at_exit)
+        # By now every worker's end is among the resolver's chores, and those add the last ones.
+        self.snapshots.clear()
+        self.resolver.do(self.resolver.do, self._finished.set)
+        self.resolver.do(self.resolver.close)
+
+    def _on_fault(self, error: Exception) -> None:
+        if not isinstance(error, ReefError):
+            log.error("A fault in reef_azbatch ends the executor.", exc_info=error)
+        with self.lock:
+            self.scheduler.fail_all(error)
+            self.carry_out()
+
+    def _on_no_workers(self, size: Size, error: Exception) -> None:
+        if isinstance(error, JobEnded) or not isinstance(error, ReefError):
+            self._on_fault(error)
+            return
+        with self.lock:
+            self.scheduler.no_workers(size, error)
+            self.carry_out()
+
+    def _on_event(self, size: Size, event: events.Event) -> None:
+        with self.lock:
+            match event:
+                case events.Allocated(container):
+                    self._start_worker(container, size)
+                case events.Waiting(reason=reason):
+                    if reason is WaitReason.POOL_FULL:
+                        self.scheduler.pool_is_full()
+                    # A worker more or less is no news while others get through the calls.
+                    log.log(
+                        logging.WARNING if reason.is_trouble or not self.workers else logging.INFO,
+                        "%s",
+                        event,
+                    )
+                case events.EvictionNotice(container) if worker := self.workers.get(container.id):
+                    self.scheduler.evicted(worker.id)
+                    self.carry_out()
+                    worker.suspend_all()
+                case events.Started(container, process) if self._holds_files(process):
+                    self._folders[container.id] = process, event.folder
+                    self.scheduler.files_placed(container.id)
+                case events.LaunchFailed(container, process, error) if self._holds_files(process):
+                    if not isinstance(error, LaunchCancelled):
+                        del self._folders[container.id]
+                        self.scheduler.files_refused(container.id, error)
+                case events.AllocationFailed(error=JobEnded() as error):
+                    self.scheduler.fail_all(error)
+                case events.Released(container) if container in self._fleets[size].members:
+                    if not container.allocated:  # Only closing the manager does that.
+                        self.scheduler.fail_all(JobEnded("The executor's manager has been closed."))
+            self.carry_out()
+
+    # The rest is called under the lock.
+
+    def _add_fleet(self, size: Size) -> None:
+        self._manager.capacity(**size._asdict())  # Refuses a size that no node could hold.
+        # The scheduler replaces a container that is lost, so that one bad call cannot make the fleet give up.
+        self._fleets[size] = Fleet(
+            self._manager,
+            0,
+            **size._asdict(),
+            replace=lambda _: False,
+            on_event=partial(self._on_event, size),
+            on_failure=partial(self._on_no_workers, size),
+        )
+
+    def _start_worker(self, container: Container, size: Size) -> None:
+        with contextlib.suppress(ContainerUnavailable):  # It was no longer wanted, or has gone already.
+            self.workers[container.id] = Worker(container, self, LaunchOptions())
+            self.scheduler.add_worker(container.id, size)
+
+    def _holds_files(self, process: Process) -> bool:
+        return self._folders.get(process.container.id, (None,))[0] is process
+
+    def _drop_files(self, worker_id: str) -> None:
+        if held := self._folders.pop(worker_id, None):
+            held[0].stop()
+
+    def on_ready(self, worker: Worker) -> None:
+        if self._initializer:
+            worker.send(Call(self, replace(self._initializer)))
+        else:
+            super().on_ready(worker)
+
+    def on_replies(self, worker: Worker, replies: Sequence[Reply]) -> None:
+        call, kind, body = replies[0]
+        if call.work.kind is not Kind.INITIALIZE:
+            self._drop_files(worker.id)
+            super().on_replies(worker, replies)
+        elif kind == RESULT:
+            self.scheduler.ready(worker.id)
+        elif kind == Kind.ERROR:
+            self.resolver.do(self._on_initializer_failed, body)  # Loading the error may run the user's code.
+
+    def _on_initializer_failed(self, pickled: bytes) -> None:
+        cause = load_error(pickled)
+        error = BrokenExecutor(f"The initializer failed: {cause!r}")
+        error.__cause__ = cause
+        with self.lock:
+            self.scheduler.fail_all(error)
+            self.carry_out()
+
+    def on_worker_ended(self, worker: Worker, outcome: Exit | ReefError) -> None:
+        self._drop_files(worker.id)
+        self._last_ended = worker, outcome
+        error, running = worker.error(outcome), worker.running_at_end()
+        cause = outcome.cause if isinstance(outcome, ContainerLost) else None
+        if isinstance(error, PythonMismatch) or isinstance(outcome, JobEnded):
+            self.scheduler.fail_all(outcome if isinstance(outcome, JobEnded) else error)
+        elif cause in (Cause.JOB_ENDED, Cause.DRIVER_STALLED):
+            self.scheduler.fail_all(self._manager._dispatcher.failure or JobEnded(str(outcome)))
+        limit, timed_out = running.work.needs.timeout if running else math.inf, None
+        if limit != math.inf and (
+            worker.overran or (isinstance(outcome, Exit) and outcome.signal == "SIGALRM")
+        ):
+            timed_out = CallTimeout(f"The call ran past its time limit of {limit:g} s. {error}")
+        ending = outcome if isinstance(outcome, Exit) else cause
+        never_started = Blame.NONE if isinstance(outcome, LaunchCancelled) else Blame.WORK
+        self.scheduler.ended(
+            worker.id,
+            state.WorkerEnd(
+                running=running.work.id if running and running.work.id else None,
+                blame=blame_for(ending, evicted=False) if ending else never_started,
+                error=error,
+                certain=worker.channel.last_taken is not None,
+                reusable=not isinstance(outcome, ContainerLost | LaunchCancelled | JobEnded),
+                timed_out=timed_out,
+            ),
+        )
+        self.carry_out()
+        if self.workers[worker.id] is worker:
+            del self.workers[worker.id]
+
+    def carry_out(self) -> None:
+        super().carry_out()
+        if self._shutting_down and not self.calls:
+            self._wake.post(_AllDone())
+
+    def _carry_out(self, effect: state.Effect) -> None:
+        match effect:
+            case state.Send(worker_id, [id]) if worker_id in self._folders:
+                self.workers[worker_id].send(self.calls[id], self._folders[worker_id][1])
+            case state.Send() | state.Begin():
+                super()._carry_out(effect)
+            case state.PlaceFiles(worker_id, id):
+                files = self.calls[id].work.needs.files or ()
+                with contextlib.suppress(ContainerUnavailable):  # Its worker's end will return the call.
+                    self._folders[worker_id] = self.workers[worker_id].process.container._place(files), b""
+            case state.GiveUp(id, failures):
+                assert self._last_ended
+                worker, outcome = self._last_ended
+                ended = counted(failures.own + failures.unclear, "evaluator")
+                error = worker.error(outcome, f"The call ended {ended}, so it is not tried again. ")
+                error.calls = (self.calls[id],)
+                self.end(self.calls[id], error, failed=True)
+            case state.Scale(size, coming):
+                self._scale(size, coming)
+            case state.StopWorker(worker_id):
+                self.workers[worker_id].process.stop()
+            case state.RestartWorker(worker_id):
+                self._restart(self.workers[worker_id])
+            case state.ReleaseWorker(worker_id):
+                container = self.workers[worker_id].process.container
+                container.request.tag.release(container)
+            case _:
+                super()._carry_out(effect)
+
+    def _scale(self, size: Size, coming: int) -> None:
+        fleet = self._fleets[size]
+        try:
+            fleet.scale(coming + sum(container.id in self.workers for container in fleet.members))
+        except JobEnded as error:
+            self.scheduler.fail_all(error)
+
+    def _restart(self, ended: Worker) -> None:
+        try:
+            self.workers[ended.id] = Worker(ended.process.container, self, LaunchOptions())
+        except ContainerUnavailable as error:
+            self.scheduler.ended(ended.id, state.WorkerEnd(None, Blame.NONE, error, reusable=False))

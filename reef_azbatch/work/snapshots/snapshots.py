@@ -1,0 +1,270 @@
+"""Takes the snapshots of one executor or evaluator."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+from reef_azbatch.protocol import by_value, values
+from reef_azbatch.protocol.calls import IMPORT, MAKE, PICKLE_PROTOCOL, Modules, Recipe
+from reef_azbatch.units import MIB
+from reef_azbatch.work.snapshots.constant_functions import Bindings, bindings_of, still_hold
+from reef_azbatch.work.snapshots.holders import CachedFunction, Cell, Class, Function, Holder, Namespace
+from reef_azbatch.work.snapshots.module_state import ModuleState
+from reef_azbatch.work.snapshots.own_modules import OwnModules
+from reef_azbatch.work.snapshots.pickles import Chunk, Numbered, Pickled, Pickler
+from reef_azbatch.work.snapshots.variables import ABSENT, Comparison, Step, Variable, is_plain_builtin
+from reef_azbatch.work.snapshots.walk import Walk
+
+# Closures and callable objects that were used lately stay on the evaluators: always the last few, and more
+# within these limits. The script's globals and classes stay for good.
+RECENT_LEAST, RECENT_MOST, RECENT_BYTES = 3, 64, 256 * MIB
+
+
+class Snapshot(Numbered):
+    __slots__ = ("function", "keep", "modules", "sources", "steps")
+
+    def __init__(
+        self,
+        sources: OwnModules,
+        modules: tuple[Chunk, ...],
+        steps: list[Step],
+        function: tuple[Chunk, ...],
+        keep: bool,
+    ) -> None:
+        super().__init__()
+        self.sources, self.modules, self.steps, self.function, self.keep = (
+            sources,
+            modules,
+            steps,
+            function,
+            keep,
+        )
+
+    def needs(self) -> Iterable[Numbered]:
+        """The chunks that an evaluator must have, and the holders that it will make."""
+        yield from self.modules
+        yield from self.function
+        for step in self.steps:
+            yield from step.value.chunks
+            if step.name in (MAKE, IMPORT):
+                yield step.value
+
+    def recipe(self) -> bytes:
+        steps = [
+            (
+                holder.number if holder else 0,
+                name,
+                value.number,
+                _numbers(value.chunks),
+                _numbers(value.links),
+            )
+            for holder, name, value in self.steps
+        ]
+        return pickle.dumps(Recipe(_numbers(self.modules), steps, _numbers(self.function), self.keep))
+
+
+class _Callable(NamedTuple):
+    source: Any  # Only if it can be kept, and so is known by its `id`.
+    chunks: tuple[Chunk, ...]
+    holders: list[Holder]
+    imported: list[Any]
+
+
+class _Recent(NamedTuple):
+    callable: _Callable
+    others: Sequence[Holder]  # Those of the arguments.
+    snapshot: Snapshot
+    size: int  # Of what nothing else keeps.
+
+
+Captured = tuple[Snapshot, Sequence[bytes]]
+
+
+class Snapshots:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self.classes: list[type] = []  # Replies name them, and may be read at any time.
+        self.clear()
+
+    def clear(self) -> None:
+        """Let go of the user's values."""
+        with self._lock:
+            self._modules = OwnModules()
+            self._state = ModuleState(self._modules, self)
+            self._holders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+            self._lasting: list[Holder] = []
+            self._owners: weakref.WeakSet[Variable] = weakref.WeakSet()
+            self._large: weakref.WeakSet[Variable] = weakref.WeakSet()
+            self._recent: OrderedDict[object, _Recent] = OrderedDict()
+            self._recent_bytes = self._changed_module_at = 0
+            # By the `id` of a recent function, and only until any variable changes.
+            self._constant: dict[int, tuple[Bindings | None, Snapshot]] = {}
+            self._listing: tuple[Modules | None, tuple[Chunk, ...]] = None, ()
+
+    def take(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
+        """The snapshot for one call, and its pickled arguments. Raises whatever pickling does."""
+        with self._lock:
+            self._update_modules()
+            arguments, holders, imported = self._pickle_arguments(args, kwargs)
+            if not holders and not imported and (known := self._constant.get(id(function))):
+                bindings, snapshot = known
+                if bindings is not None and still_hold(bindings):
+                    return snapshot, arguments
+            return self._snapshot(function, holders, imported), arguments
+
+    def take_once(self, function: Any) -> Callable[[tuple[Any, ...]], Captured]:
+        """For many calls, which all see the function as it is now."""
+        base, _ = self.take(function, (), {})
+        extended: dict[tuple[Any, ...], tuple[Snapshot, object]] = {}
+
+        def capture(args: tuple[Any, ...]) -> Captured:
+            with self._lock:
+                arguments, holders, imported = self._pickle_arguments(args, {})
+                if not holders and not imported:
+                    return base, arguments
+                if (key := (*holders, *map(id, imported))) not in extended:
+                    if len(extended) == RECENT_MOST:
+                        extended.clear()
+                    steps = self._walk(holders, imported, base.steps).steps
+                    snapshot = Snapshot(base.sources, base.modules, steps, base.function, base.keep)
+                    extended[key] = snapshot, imported
+                return extended[key][0], arguments
+
+        return capture
+
+    def changes_in_modules(self, *roots: Any) -> list[tuple[Any, str, Any]]:
+        """What `take` would set in the user's modules: each module or class, with a name and its content."""
+        with self._lock:
+            self._update_modules()
+            _, holders, imported = self._pickle_arguments(roots, {})
+            sent = self._walk(holders, imported).sent_to_modules
+            return [
+                (place.source, each.name, each.content) for place, each in sent if each.content is not ABSENT
+            ]
+
+    # What picklers and holders ask.
+
+    def is_own(self, module: object) -> bool:
+        return module in self._modules.imported
+
+    def holder_of(self, definition: Any) -> Holder:
+        holder: Holder | None = self._holders.get(id(definition))
+        if holder is not None:
+            return holder
+        if type(definition) is FunctionType:
+            holder = Function(definition, self)
+        elif isinstance(definition, type):
+            holder = Class(definition, self, self.namespace_of(vars(sys.modules["__main__"])))
+            if holder.is_global:
+                self._lasting.append(holder)
+                self.classes.append(definition)
+        else:
+            holder = CachedFunction(definition, self)
+        self._holders[id(definition)] = holder
+        return holder
+
+    def namespace_of(self, contents: dict[str, Any]) -> Namespace:
+        namespace: Namespace | None = self._holders.get(id(contents))
+        if namespace is None:
+            namespace = self._holders[id(contents)] = Namespace(contents, self)
+            if namespace.is_whole:
+                self._lasting.append(namespace)
+        return namespace
+
+    def cell_of(self, cell: CellType) -> Cell:
+        holder: Cell = self._holders.get(id(cell)) or self._holders.setdefault(id(cell), Cell(cell, self))
+        return holder
+
+    def _update_modules(self) -> None:
+        modules, reloads = self._modules, self._modules.reloads
+        if not modules.update():
+            return
+        self._constant.clear()
+        if modules.listing is not self._listing[0]:
+            self._listing = modules.listing, Pickled(modules.listing, self).chunks()
+        if modules.reloads != reloads:  # What could be imported by its name may not be any more.
+            self._recent = OrderedDict(enumerate(self._recent.values()))
+            held = (variable for holder in self._holders.values() for variable in holder.known.values())
+            for variable in (*held, *self._state.variables()):
+                if variable.stored.imported:
+                    variable.read_again()
+
+    def _pickle_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[bytes], Sequence[Holder], Sequence[Any]]:
+        if not kwargs and all(map(values.is_small, args)):
+            return (pickle.dumps((args, kwargs), PICKLE_PROTOCOL),), (), ()
+        pickler = Pickler(parts := values.Parts(), self)
+        pickler.dump((args, kwargs))
+        return parts, pickler.holders, pickler.imported
+
+    def _snapshot(self, function: Any, holders: Sequence[Holder], imported: Sequence[Any]) -> Snapshot:
+        keep = by_value.is_definition(function) or is_plain_builtin(function)
+        key: object = "id", id(function)
+        recent = self._recent.get(key) if keep else None
+        if recent:
+            target = recent.callable
+        else:
+            pickled = Pickled(function, self)
+            target = _Callable(
+                function if keep else None, pickled.chunks(), pickled.holders, pickled.imported
+            )
+            recent = self._recent.get(key := key if keep else target.chunks)
+        walk = self._walk([*target.holders, *holders], [*target.imported, *imported])
+        # An evaluator takes an older number to mean that the call came before that change.
+        snapshot = recent.snapshot if recent and recent.snapshot.number > self._changed_module_at else None
+        modules = self._listing[1]
+        if snapshot and (snapshot.steps, snapshot.modules, snapshot.function) == (
+            walk.steps,
+            modules,
+            target.chunks,
+        ):
+            self._recent.move_to_end(key)
+            if keep and not holders and not imported and id(function) not in self._constant:
+                self._constant[id(function)] = bindings_of(function, self._modules.listing), snapshot
+            return snapshot
+        snapshot = Snapshot(self._modules, modules, walk.steps, target.chunks, keep)
+        size = sum(len(chunk.data) for chunk in target.chunks) + walk.bytes_in_functions()
+        self._constant.clear()
+        self._remember(key, _Recent(target, holders, snapshot, size))
+        self._drop_rebound(walk.assigned)
+        return snapshot
+
+    def _walk(self, holders: Iterable[Holder], imported: Iterable[Any], fixed: Sequence[Step] = ()) -> Walk:
+        walk = Walk(comparison := Comparison(self, self._owners), list(imported), fixed)
+        try:
+            for holder in holders:
+                walk.visit(holder)
+            walk.finish(self._state)
+            for _, variable in walk.sent_to_modules:
+                self._changed_module_at = max(self._changed_module_at, variable.stored.value.number)
+        finally:
+            if comparison.found_change:
+                self._constant.clear()
+        return walk
+
+    def _remember(self, key: object, entry: _Recent) -> None:
+        recent = self._recent
+        replaced = recent.pop(key, None)
+        self._recent_bytes += entry.size - (replaced.size if replaced else 0)
+        recent[key] = entry
+        while len(recent) > RECENT_MOST or (len(recent) > RECENT_LEAST and self._recent_bytes > RECENT_BYTES):
+            self._recent_bytes -= recent.popitem(last=False)[1].size
+
+    def _drop_rebound(self, used: Iterable[Variable]) -> None:
+        """A large global that the user has deleted must not live on because no later call reads it."""
+        self._large.update(variable for variable in used if variable.size > MIB)
+        for variable in [variable for variable in self._large if variable.read() is not variable.content]:
+            variable.let_go()
+            self._large.discard(variable)
+
+
+def _numbers(items: Iterable[Numbered]) -> tuple[int, ...]:
+    return tuple([item.number for item in items])

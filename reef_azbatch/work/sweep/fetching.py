@@ -1,0 +1,86 @@
+"""Brings a detached sweep's results, and the journals of its jobs, into a folder."""
+
+import asyncio
+import filecmp
+import glob
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from reef_azbatch.errors import BadInput, ReefError
+from reef_azbatch.jobs import records
+from reef_azbatch.journal.records import SUBMITTED_FOLDER, SUFFIX
+from reef_azbatch.work.sweep.description import Description
+from reef_azbatch.work.sweep.folder import ITEMS, ResultsFolder, saving
+from reef_azbatch.work.sweep.items import ItemList
+from reef_azbatch.work.sweep.store import Store, StoredTry, for_each
+
+
+@dataclass(frozen=True)
+class Fetched:
+    folder: Path
+    new: int  # Tries that were downloaded now.
+    unchanged: int  # Those that were there already.
+
+
+async def fetch(store: Store, description: Description, folder: ResultsFolder, *, verify: bool) -> Fetched:
+    """Nothing that is in the folder is changed, so this can be repeated, also after any death."""
+    if (earlier := folder.description()) is None:
+        with saving(folder.path), (folder.work / ITEMS).open("wb") as file:
+            await store.download(store.blob(ITEMS), file)
+        folder.create(description, ItemList(folder.work / ITEMS, description.count))
+    elif earlier.id != description.id:
+        raise BadInput(f"{folder.path} holds the results of another sweep. Name another folder.")
+    new = unchanged = 0
+
+    async def download(stored: StoredTry) -> Path:
+        staged = folder.work / stored.listed.blob.name.removeprefix(store.blob("").name).replace("/", "-")
+        with saving(folder.path):
+            await store.unpack(stored.listed.blob, staged, stored.listed.size)
+        return staged
+
+    async def bring(stored: StoredTry) -> None:
+        await asyncio.to_thread(folder.keep, stored.entry, await download(stored))
+
+    async def compare(stored: StoredTry) -> None:
+        place = folder.path / stored.entry.place(description.count)
+        with saving(folder.path):
+            await asyncio.to_thread(_compare, await download(stored), place)
+
+    async for page in store.pages(description.count):
+        places = {stored.entry.place(description.count): stored for stored in page}
+        there = {place: stored for place, stored in places.items() if (folder.path / place).exists()}
+        await for_each([stored for place, stored in places.items() if place not in there], bring)
+        await for_each(list(there.values()) if verify else [], compare)
+        new, unchanged = new + len(places) - len(there), unchanged + len(there)
+    for round in await store.rounds():
+        if round.job_id:
+            await _bring_journals(store, round.job_id, folder)
+    return Fetched(folder.path, new, unchanged)
+
+
+def _compare(stored: Path, place: Path) -> None:
+    for parent, _, names in os.walk(stored):
+        for name in names:
+            ours = place / Path(parent, name).relative_to(stored)
+            if not ours.is_file() or not filecmp.cmp(Path(parent, name), ours, shallow=False):
+                raise ReefError(
+                    f"{ours} is missing or is not what the sweep stored, so storage has the only copy. Move "
+                    f"{place} away and fetch again, or fetch to another folder."
+                )
+    shutil.rmtree(stored, ignore_errors=True)
+
+
+async def _bring_journals(store: Store, job_id: str, folder: ResultsFolder) -> None:
+    """They are among the files that the job's driver left, which are stored once, as it ends."""
+    journals, files = folder.path / SUBMITTED_FOLDER, records.record_blob(job_id, records.FILES)
+    if any(journals.glob(f"{glob.escape(job_id)}.*")):
+        return
+    if (size := await store.account.blobs.size(files)) is not None:
+        with saving(folder.path):
+            await store.unpack(files, staged := folder.work / job_id, size)
+            for journal in (staged / SUBMITTED_FOLDER).glob(f"*{SUFFIX}"):
+                journals.mkdir(exist_ok=True)
+                if not os.path.lexists(journals / journal.name):
+                    journal.rename(journals / journal.name)

@@ -1,0 +1,120 @@
+"""All that a driver in the pool starts from, packed so that no later round needs this machine."""
+
+import io
+import sys
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import IO, Any
+
+from reef_azbatch.driver.bootstrap.local_files import module_members
+from reef_azbatch.driver.file_scan import Piece
+from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE
+from reef_azbatch.settings import Settings
+from reef_azbatch.settings.sources import ACCOUNT_VARIABLES, variable_of
+from reef_azbatch.work.sweep.items import ItemList
+from reef_azbatch.work.sweep.plan import Plan
+from reef_azbatch.work.sweep.shipped import Member, member_for, members
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+# In the tar of inputs.
+FILES, EACH, MODULES, NEIGHBOURS = "files", "each", "modules", "neighbours"
+FUNCTION, ARGUMENTS = "function.pickle", "arguments.pickle"
+LEFT_BEHIND = "left-behind.txt"  # The names of the user's modules that were not sent.
+
+# These belong to whoever submits a round.
+_SIGN_IN = {*ACCOUNT_VARIABLES, "entra", "credential", "storage_url", "ca_file"}
+_NOT_KEPT = {
+    *_SIGN_IN,
+    "results_dir",
+    "route",
+    "bind_address",
+    "advertise_address",
+    "requirements",
+    "modules",
+}
+_POOL = {"pool_id", "vm_size", "max_nodes", "spot", "pool_name", "subnet_id", "image", "start_task"}
+_POOL |= {"gateway_source", "node_cores", "node_memory", "node_gpus"}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`launch.json`."""
+
+    plan: dict[str, Any] = field(repr=False)
+    urls: dict[str, str] = field(repr=False)  # The shipped files that are blobs already, by place.
+    settings: dict[str, str] = field(repr=False)
+    has_requirements: bool
+    python: str = PYTHON
+
+    def read_plan(self) -> Plan:
+        known = {item.name for item in fields(Plan)}
+        return Plan(**{name: value for name, value in self.plan.items() if name in known})
+
+    def settings_with(self, given: Settings) -> Settings:
+        """The sweep's own settings, under whatever is set here. A pool named here replaces its pool."""
+        own, changes = self.settings, settings_to_keep(given)
+        if given.pool_id or given.vm_size or given.pool_name:
+            own = {name: value for name, value in own.items() if name not in _POOL}
+        else:
+            changes = {name: value for name, value in changes.items() if name not in _POOL}
+        return Settings(**{name: getattr(given, name) for name in _SIGN_IN}, **dict[str, Any](own | changes))
+
+
+def settings_to_keep(settings: Settings) -> dict[str, str]:
+    variables = settings.to_environment()
+    names = (item.name for item in fields(settings) if item.name not in _NOT_KEPT)
+    return {name: variables[variable_of(name)] for name in names if variable_of(name) in variables}
+
+
+def pack_inputs(
+    into: IO[bytes],
+    settings: Settings,
+    pieces: Sequence[Piece],
+    own_files: ItemList | None,
+    extras: Mapping[str, Path],
+) -> None:
+    def everything() -> Iterator[Member]:
+        for member, content in members(pieces):
+            member.name = f"{FILES}/{member.name}"
+            yield member, content
+        for item in own_files or ():
+            yield from member_for(f"{EACH}/{item.number}", Path(item.text))
+        modules = module_members(settings.modules, settings.results_dir)
+        for name, source in modules.items():
+            yield from _member(f"{MODULES}/{name}", source)
+        # A part of a package must not hide the whole, which the user has named.
+        named = {f"{NEIGHBOURS}/{name.partition('/')[0]}" for name in modules}
+        for name, path in extras.items():
+            if "/".join(name.split("/")[:2]) not in named:
+                yield from member_for(name, path)
+
+    _write(into, everything())
+
+
+def pack_requirements(into: IO[bytes], settings: Settings) -> None:
+    from reef_azbatch.driver.bootstrap.requirements import gather
+
+    found = gather(settings.requirements, settings.results_dir)
+    _write(into, (member for name, source in found.items() for member in _member(name, source)))
+
+
+def requirements_in(folder: Path) -> tuple[str, ...]:
+    """The setting that stands for what `pack_requirements` packed, once that is unpacked in `folder`."""
+    return str(folder / REQUIREMENTS_FILE), f'-c "{folder / CONSTRAINTS_FILE}"'
+
+
+def _member(name: str, source: Path | bytes) -> Iterator[Member]:
+    if isinstance(source, Path):
+        yield from member_for(name, source)
+    else:
+        member = tarfile.TarInfo(name)
+        member.size = len(source)
+        yield member, io.BytesIO(source)
+
+
+def _write(into: IO[bytes], found: Iterable[Member]) -> None:
+    with tarfile.open(fileobj=into, mode="w", format=tarfile.GNU_FORMAT) as tar:
+        for member, content in found:
+            tar.addfile(member, content)

@@ -1,0 +1,225 @@
+"""Finds which of the user's own modules a pickled function and its inputs need. Nothing is imported.
+
+Import statements are certain. What is imported by name, or by a pickle that the code loads, is a guess.
+"""
+
+import contextlib
+import dis
+import importlib.util
+import itertools
+import logging
+import pkgutil
+import site
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING
+
+from reef_azbatch.driver.folder_contents import Walker
+from reef_azbatch.work.snapshots.code_names import with_inner
+from reef_azbatch.work.snapshots.own_modules import NEVER_SENT, find_source
+
+if TYPE_CHECKING:
+    from reef_azbatch.driver.git_ignore import GitIgnore
+
+log = logging.getLogger(__name__)
+
+# Code that has all the names of one of these sets imports by name, or loads pickles.
+_IMPORTERS = [
+    *({name} for name in ("import_module", "__import__", "find_spec", "run_module", "resolve_name")),
+    *({"iter_modules"}, {"walk_packages"}, {"pydoc", "locate"}),
+]
+_PICKLERS = ("pickle", "cloudpickle", "dill", "joblib", "torch", "allow_pickle")
+_LOADERS = [{"read_pickle"}, *map(set, itertools.product(_PICKLERS, ("load", "loads", "Unpickler")))]
+_BINDINGS = ("IMPORT_FROM", "STORE_NAME", "STORE_GLOBAL")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+
+Aliases = Mapping[str, set[str]]  # What a global stands for: "get" may be {"importlib", "import_module"}.
+
+
+class NeededModules:
+    def __init__(self) -> None:
+        self._pending: set[str] = set()
+        self._seen: set[str] = set()
+        self._read: set[CodeType] = set()
+        self._files: dict[str, Path] = {}
+        self._packages: set[str] = set()
+        self._guesses: set[str] = set()
+        self._ignored: set[str] = set()
+        self._patterns: dict[Path, GitIgnore] = {}
+        self._imports_by_name = self._loads_pickles = self._guessing = False
+        self._script = getattr(sys.modules.get("__main__"), "__dict__", {})
+        self._script_aliases = {name: _names_of(value) for name, value in list(self._script.items())}
+
+    def note(self, value: object) -> None:
+        """Call with each object that is pickled."""
+        if isinstance(value, CodeType):  # Of a function that travels by value.
+            if value not in self._read:
+                self._read.add(value)
+                self._read_code(value, self._script.get("__package__"), self._script_aliases)
+        elif isinstance(value, ModuleType):
+            self._pending.add(value.__name__)
+        elif isinstance(name := getattr(value, "__module__", None), str):
+            self._pending.add(name)
+
+    def files(self) -> dict[str, Path]:
+        """Source files, by their paths under a folder of `sys.path`."""
+        imported = {name for name in list(sys.modules) if name.isidentifier()}
+        # An installed package that imports one of these would get the unpatched copy without a word.
+        for name in imported | _beside_the_script():
+            if (name in imported and name in sys.stdlib_module_names) or _is_also_installed(name):
+                self._add_whole(name)
+        self._follow()
+        certain = set(self._files)
+        self._guessing = True
+        whole: set[str] = set()
+        count = -1
+        while count < (count := len(self._seen)):  # A guessed module may give cause for more.
+            self._pending |= self._guesses
+            if self._imports_by_name or self._loads_pickles:
+                self._pending |= imported
+            for name in self._packages - whole if self._imports_by_name else ():
+                whole.add(name)
+                self._add_whole(name)
+            self._follow()
+        guessed = self._files.keys() - certain
+        told = {
+            "Sent on a guess, as the code may import them by name or through a pickle": guessed,
+            "Not sent on a guess, being ignored by git (name them in modules)": self._ignored,
+        }
+        if line := " ".join(f"{text}: {', '.join(sorted(names))}." for text, names in told.items() if names):
+            log.warning("%s", line)
+        return dict(sorted(self._files.items()))
+
+    def left_behind(self) -> set[str]:
+        """The modules beside the script that `files` went without."""
+        sent = {file.partition("/")[0].removesuffix(".py") for file in self._files}
+        return set(filter(str.isidentifier, _beside_the_script())) - sent - NEVER_SENT
+
+    def _follow(self) -> None:
+        while self._pending:
+            parts = self._pending.pop().split(".")
+            if parts[0] not in NEVER_SENT:
+                for count in range(1, len(parts) + 1):
+                    self._add(".".join(parts[:count]))
+
+    def _add(self, name: str) -> None:
+        if name in self._seen:
+            return
+        self._seen.add(name)
+        if not (found := find_source(name)):
+            return
+        source, origin, is_package = found
+        if is_package:
+            self._packages.add(name.partition(".")[0])
+        if origin is None:
+            return
+        file = name.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+        if self._guessing and self._is_ignored(Path(origin), file.count("/")):
+            self._ignored.add(file)
+            return
+        self._files[file] = Path(origin)
+        # A module that does not compile says so when it is imported, if it ever is.
+        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            code = compile(source, origin, "exec", dont_inherit=True)
+            self._read_code(code, name if is_package else name.rpartition(".")[0], _aliases(code))
+            if is_package:  # Its `__all__`, or a lazy loader's table, may name submodules.
+                self._guesses |= {f"{name}.{text}" for each in with_inner(code) for text in _texts(each)}
+
+    def _is_ignored(self, path: Path, depth: int) -> bool:
+        from reef_azbatch.driver.git_ignore import GitIgnore  # A node lacks pathspec.
+
+        top = path.parents[min(depth, len(path.parents) - 1)]
+        if top not in self._patterns:
+            self._patterns[top] = GitIgnore.of_named(top)
+        return self._patterns[top].ignores_below(top, path.relative_to(top).as_posix())
+
+    def _add_whole(self, name: str) -> None:
+        if name in NEVER_SENT or not find_source(name):
+            return
+        self._pending.add(name)
+        spec = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
+        walk = Walker().installed if self._guessing else Walker().module  # `_add` tells of ignored guesses.
+        for folder in (spec and spec.submodule_search_locations) or ():
+            for found in walk(Path(folder)):
+                if found.name.endswith(".py"):
+                    inside = found.name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+                    self._pending.add(name if inside == "__init__" else f"{name}.{inside}")
+
+    def _read_code(self, outermost: CodeType, package: str | None, aliases: Aliases) -> None:
+        for code in with_inner(outermost):
+            self._pending.update(_imports(code, package))
+            loops = (c for c in code.co_consts if isinstance(c, CodeType) and c.co_name in _COMPREHENSIONS)
+            parts = [code, *(part for loop in loops for part in with_inner(loop))]
+            texts = {text for part in parts for text in _texts(part)}
+            names = {
+                name for part in parts for name in (*part.co_names, *part.co_varnames, *part.co_freevars)
+            }
+            if code.co_name == "<module>":  # Importing an importer is not yet using it.
+                names -= {step.argval for step in dis.get_instructions(code) if step.opname in _BINDINGS}
+                names |= {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_NAME"}
+            names = names.union(texts & {"allow_pickle"}, *(aliases.get(name, ()) for name in names))
+            self._loads_pickles |= any(map(names.issuperset, _LOADERS))
+            if any(map(names.issuperset, _IMPORTERS)):
+                self._imports_by_name = True
+                self._guesses |= texts
+
+
+def _names_of(value: object) -> set[str]:
+    if type(value) is ModuleType:
+        return {value.__name__}
+    if type(value) is FunctionType or type(value) is BuiltinFunctionType:
+        return {value.__name__, str(value.__module__).partition(".")[0].lstrip("_")}
+    return set()
+
+
+def _aliases(module: CodeType) -> Aliases:
+    """From statements such as `import a as b`, `from a import b as c` and `c = a.b`."""
+    found: dict[str, set[str]] = {}
+    names: list[str] = []
+    for step in dis.get_instructions(module):
+        if step.opname in ("STORE_NAME", "STORE_GLOBAL"):
+            found.setdefault(step.argval, set()).update(names)
+            del names[1:]  # For the next name in `from a import b, c`.
+        elif step.opname in ("IMPORT_NAME", "LOAD_NAME"):
+            names = [step.argval, *found.get(step.argval, ())]
+        elif step.opname in ("IMPORT_FROM", "LOAD_ATTR"):
+            names.append(step.argval)
+        elif step.opname != "EXTENDED_ARG":
+            names = []
+    return found
+
+
+def _imports(code: CodeType, package: str | None) -> Iterator[str]:
+    """Each name that an import statement mentions, which may turn out to be no module's."""
+    if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
+        return
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                yield from (name, *(f"{name}.{member}" for member in members.argval or ()))
+
+
+def _texts(code: CodeType) -> Iterator[str]:
+    """Constants that could be the name of a module, or the start of one."""
+    for constant in code.co_consts:
+        for text in constant if isinstance(constant, tuple | frozenset) else [constant]:
+            if isinstance(text, str) and text.replace(".", "").isidentifier():
+                yield text.strip(".")
+
+
+def _beside_the_script() -> set[str]:
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    home = Path(script).resolve().parent if script else Path.cwd()
+    return {found.name for found in pkgutil.iter_modules([str(home)])}
+
+
+def _is_also_installed(name: str) -> bool:
+    spec = PathFinder.find_spec(name, [*site.getsitepackages(), site.getusersitepackages()])
+    return spec is not None and spec.origin is not None

@@ -1,0 +1,151 @@
+"""A detached sweep's driver. It always starts from what is in storage, so running it again is harmless."""
+
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import time
+from concurrent.futures import BrokenExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from reef_azbatch.cloud.blobs import Blob, output_blob
+from reef_azbatch.driver.file_scan import StrPath
+from reef_azbatch.driver.manager import ResourceManager
+from reef_azbatch.errors import ReefError
+from reef_azbatch.jobs.account import Account, Connection, connect
+from reef_azbatch.settings import Settings
+from reef_azbatch.work.sweep import formats, launch
+from reef_azbatch.work.sweep.blob_versions import BLOBS, check_blobs
+from reef_azbatch.work.sweep.command_runner import CommandRunner, container_count
+from reef_azbatch.work.sweep.folder import ITEMS
+from reef_azbatch.work.sweep.items import ItemList
+from reef_azbatch.work.sweep.launch import Launch
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.recorder import RESULT, Outcome, Recorder
+from reef_azbatch.work.sweep.store import INPUTS, LAUNCH, Round, Store
+
+PROGRESS_SECONDS = 60.0
+
+
+class _Log:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._next_report = time.monotonic() + PROGRESS_SECONDS
+
+    def say(self, message: str) -> None:
+        print(f"reef-azbatch: {message}", file=sys.stderr)
+
+    def tick(self, running: int) -> None:
+        if time.monotonic() >= self._next_report:
+            self._next_report = time.monotonic() + PROGRESS_SECONDS
+            self.say(self._ledger.summary())
+
+    def kept(self, entry: Entry, outcome: Outcome) -> None:
+        if entry.shelf is Shelf.FAILED:
+            self.say(f"Item {entry.number} failed. {outcome.message}")
+
+
+class _Driver:
+    def __init__(self, connection: Connection, settings: Settings, id: str, round: int, home: Path) -> None:
+        assert settings.in_job
+        self._run = connection.run
+        self._settings = settings
+        self._job_id = settings.in_job
+        self._id = id
+        self._round = round
+        self._home = home
+        self.ledger = self._run(self._enter)
+
+    async def _enter(self, account: Account) -> Ledger:
+        store = Store(account, self._id)
+        description, last = await store.description(), await store.last_round()
+        if last and last.number > self._round:
+            raise ReefError(f"Sweep {self._id} has been resumed by another job, so this one stops.")
+        await store.write_round(Round(self._round, account.batch.now(), self._job_id))
+        # A resumption tries failed items again. Batch's rerun of this very round does not.
+        return await store.ledger(description.count, forgive_before=self._round)
+
+    async def _unpack(self, account: Account) -> Launch:
+        store = Store(account, self._id)
+        with (self._home / ITEMS).open("wb") as file:
+            await store.download(store.blob(ITEMS), file)
+        await store.unpack(store.blob(INPUTS), self._home / "inputs")
+        return formats.decode(Launch, await store.read(store.blob(LAUNCH)), store.blob(LAUNCH))
+
+    def work(self, containers: int, log: _Log) -> None:
+        record, inputs = self._run(self._unpack), self._home / "inputs"
+        plan = record.read_plan()
+        plan = replace(plan, containers=containers or plan.containers)
+        items = ItemList(self._home / ITEMS, self.ledger.count)
+        settings = self._settings.replace(
+            results_dir=self._home / "outputs",
+            modules=[str(path) for path in _children(inputs / launch.MODULES)],
+        )
+        files: dict[str, StrPath] = {path.name: path for path in _children(inputs / launch.FILES)}
+        files |= record.urls
+        with Recorder(self.ledger, self._home, self._keep, log.kept) as recorder:
+            if plan.command is None:
+                from reef_azbatch.work.sweep.function_runner import call_each
+
+                call_each(settings, plan, files, inputs, items, recorder, log, self._check_blobs)
+                return
+            with ResourceManager(settings, files=files, env=plan.env) as manager:
+                self._check_blobs(manager)
+                own = inputs / launch.EACH
+                mapper = CommandRunner(
+                    manager, plan, items, recorder, log, lambda item: own / str(item.number)
+                )
+                mapper.run(container_count(manager, plan))
+
+    def _check_blobs(self, manager: ResourceManager) -> None:
+        def record(account: Account) -> Blob:
+            return Store(account, self._id).blob(BLOBS)
+
+        check_blobs(
+            manager,
+            self.ledger,
+            lambda: self._run(lambda account: account.blobs.read(record(account))),
+            lambda content: self._run(lambda account: account.blobs.write(record(account), content)),
+        )
+
+    def _keep(self, entry: Entry, folder: Path) -> None:
+        outcome = formats.decode(Outcome, (folder / RESULT).read_bytes(), RESULT)
+        collected = (folder / "files").exists()
+
+        async def keep(account: Account) -> None:
+            await Store(account, self._id).keep(entry, self.ledger.count, self._round, folder)
+            if collected and outcome.process:  # The node's own copy, which would be stored twice.
+                await account.blobs.discard(output_blob(self._job_id, outcome.process), patience=5)
+
+        self._run(keep)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _children(folder: Path) -> list[Path]:
+    return sorted(folder.iterdir()) if folder.exists() else []
+
+
+def main() -> None:
+    id, round, containers = sys.argv[1:]
+    logging.basicConfig(format="reef-azbatch: %(message)s")
+    try:
+        settings = Settings.load(os.devnull)
+        # Beside the working folder, since what is in it would be stored as the driver's own files.
+        with connect(settings) as connection, tempfile.TemporaryDirectory(dir=Path.cwd().parent) as home:
+            driver = _Driver(connection, settings, id, int(round), Path(home))
+            ledger, log = driver.ledger, _Log(driver.ledger)
+            log.say(f"Sweep {id}: {ledger.missing:,} of {ledger.count:,} items left to run.")
+            try:
+                if ledger.missing:
+                    driver.work(int(containers), log)
+            finally:
+                log.say(ledger.summary())
+            if ledger.done == ledger.count:
+                connection.run(lambda account: Store(account, id).drop_launch())
+    except (ReefError, OSError, BrokenExecutor) as error:
+        sys.exit(f"reef-azbatch: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(1 if ledger.failed else 0)

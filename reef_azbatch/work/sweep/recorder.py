@@ -1,0 +1,153 @@
+"""Stores finished tries in the background, so that no container waits for a disk or for storage."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reef_azbatch.driver.output import Output
+from reef_azbatch.work.sweep import formats
+from reef_azbatch.work.sweep.folder import cannot_save, saving
+from reef_azbatch.work.sweep.items import Item
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+
+RESULT = "result.json"
+PARALLEL_STORES = 8
+# Past this the sweep waits, which bounds what a death can lose.
+LONGEST_BACKLOG = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """`result.json`."""
+
+    number: int
+    item: str
+    attempt: int
+    ok: bool
+    message: str
+    exit_code: int | None = None  # After a signal, minus its number. None if it did not get to exit.
+    signal: str | None = None
+    run_time: float | None = None
+    peak_memory: int | None = None
+    process: str | None = None
+    node: str | None = None
+    outputs_url: str | None = None
+    ended: float = field(default_factory=time.time)
+
+
+class Try:
+    """One run of an item, and the folder that gathers what it produces."""
+
+    def __init__(self, item: Item, attempt: int, folder: Path, on_error: Callable[[OSError], None]) -> None:
+        self.item = item
+        self.attempt = attempt
+        self.folder = folder
+        self.started = False
+        self.whole = True  # Whether all that it produced is in the folder.
+        self._on_error = on_error
+        self._open = True
+        self._turn = threading.Lock()
+
+    def write(self, output: Output) -> None:
+        # Opened each time, since two files for every container would pass the limit on open ones.
+        with self._turn:
+            try:
+                if self._open and self.whole:
+                    with (self.folder / output.stream).open("ab") as file:
+                        file.write(output.data)
+            except OSError as error:
+                self.spoil(error)
+
+    def spoil(self, error: OSError) -> None:
+        """This machine could not take what the try produced. The try is dropped, and the sweep stops."""
+        self.whole = False
+        self._on_error(error)
+
+    def close(self, outcome: Outcome) -> None:
+        with self._turn:  # A lost container's last output may still be on its way.
+            self._open = False
+        (self.folder / RESULT).write_bytes(formats.encode(outcome))
+
+
+class Recorder:
+    """For one thread. An item counts in the ledger, and is told to `on_kept`, only once it is stored.
+
+    Once something could not be stored, `begin` and `settle` raise, so that no more work is paid for.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        work: Path,
+        keep: Callable[[Entry, Path], None],
+        on_kept: Callable[[Entry, Outcome], None],
+    ) -> None:
+        self.ledger = ledger
+        self._work = work
+        self._keep = keep
+        self._on_kept = on_kept
+        self._threads = ThreadPoolExecutor(PARALLEL_STORES, "reef-azbatch-results")
+        self._backlog: deque[tuple[Future[None], Entry, Outcome]] = deque()
+        self._error: BaseException | None = None
+
+    def __enter__(self) -> "Recorder":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            self._count_stored(leave=0)
+        finally:
+            self._threads.shutdown(cancel_futures=True)
+        if kind is None:
+            self._check()
+
+    def begin(self, item: Item, *empty_files: str) -> Try:
+        self._check()
+        attempt = self.ledger.next_attempt(item.number)
+        folder = self._work / f"{item.number}.{attempt}"
+        with saving(self._work):
+            folder.mkdir()
+            for name in empty_files:
+                (folder / name).touch()
+        return Try(item, attempt, folder, self._on_disk_error)
+
+    def finish(self, run: Try, shelf: Shelf, outcome: Outcome, files: Path | None = None) -> None:
+        if not run.whole:
+            return
+        entry = Entry(shelf, run.item.number, 0 if shelf is Shelf.DONE else run.attempt)
+
+        def store() -> None:
+            with saving(self._work):
+                if files:
+                    files.rename(run.folder / "files")
+                run.close(outcome)
+                self._keep(entry, run.folder)
+
+        self._backlog.append((self._threads.submit(store), entry, outcome))
+
+    def settle(self, leave: int = LONGEST_BACKLOG) -> None:
+        """Count what has been stored, and wait until no more than `leave` are on their way."""
+        self._count_stored(leave)
+        self._check()
+
+    def _count_stored(self, leave: int) -> None:
+        while self._backlog and (len(self._backlog) > leave or self._backlog[0][0].done()):
+            storing, entry, outcome = self._backlog[0]
+            error = storing.exception()  # Waits, and leaves it in the backlog on Ctrl-C.
+            self._backlog.popleft()
+            if error:
+                self._error = self._error or error
+            else:
+                self.ledger.note(entry)
+                self._on_kept(entry, outcome)
+
+    def _on_disk_error(self, error: OSError) -> None:
+        self._error = self._error or cannot_save(self._work, error)
+
+    def _check(self) -> None:
+        if self._error:
+            raise self._error

@@ -1,0 +1,162 @@
+"""Reads a detached sweep's results from storage into Python."""
+
+import asyncio
+import contextlib
+import io
+import itertools
+import os
+import shutil
+import tarfile
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import IO, Any
+
+from reef_azbatch.cloud.blobs import Blob
+from reef_azbatch.errors import ReefError
+from reef_azbatch.jobs.account import Account, Connection
+from reef_azbatch.protocol.by_value import load_reply
+from reef_azbatch.units import MIB
+from reef_azbatch.work.sweep import formats
+from reef_azbatch.work.sweep.folder import saving
+from reef_azbatch.work.sweep.ledger import Ledger, Shelf
+from reef_azbatch.work.sweep.recorder import RESULT, Outcome
+from reef_azbatch.work.sweep.store import PARALLEL_CALLS, Store, StoredTry
+
+VALUE, ERROR, TRACEBACK = "value.pickle", "error.pickle", "traceback.txt"
+_READ = (RESULT, VALUE, ERROR, TRACEBACK, "stdout")
+IN_MEMORY_BYTES = 1 * MIB
+
+
+class _Content:
+    """A file of a result. A large one waits on disk until it is asked for, and outlasts its sweep."""
+
+    def __init__(self, source: IO[bytes], size: int) -> None:
+        self._held: bytes | Path
+        if size <= IN_MEMORY_BYTES:
+            self._held = source.read()
+            return
+        with saving(Path(tempfile.gettempdir())):
+            descriptor, name = tempfile.mkstemp(prefix="reef-azbatch-")
+            self._held = Path(name)
+            weakref.finalize(self, _remove, self._held, os.getpid())
+            with open(descriptor, "wb") as file:
+                shutil.copyfileobj(source, file, 4 * MIB)
+
+    def read(self) -> bytes:
+        return self._held if isinstance(self._held, bytes) else self._held.read_bytes()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Content) and self.read() == other.read()
+
+    def __getstate__(self) -> dict[str, bytes]:
+        return {"_held": self.read()}
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child leaves it to its parent.
+        path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Result:
+    """An input that has been settled. Reading `value` or `error` unpickles what the pool stored."""
+
+    index: int  # In the inputs, from 0.
+    item: str  # A short repr of the input; for a command, the item.
+    ok: bool
+    message: str
+    _files: dict[str, _Content] = field(repr=False)
+
+    @cached_property
+    def value(self) -> Any:
+        """What the function returned, or a command's stdout. Raises the item's `error` if it has one."""
+        if self.error is not None:
+            raise self.error from (ReefError(f"On the node:\n{self.traceback}") if self.traceback else None)
+        return load_reply(self._files[VALUE].read()) if VALUE in self._files else self._files["stdout"].read()
+
+    @cached_property
+    def error(self) -> BaseException | None:
+        """A ReefError stands in for an exception that cannot be rebuilt here."""
+        if self.ok:
+            return None
+        with contextlib.suppress(Exception):
+            if isinstance(error := load_reply(self._files[ERROR].read()), BaseException):
+                return error
+        return ReefError(self.message)
+
+    @property
+    def traceback(self) -> str | None:
+        return self._files[TRACEBACK].read().decode() if TRACEBACK in self._files else None
+
+
+def read_results(connection: Connection, id: str) -> Iterator[Result]:
+    """In the order of the inputs, a few at a time."""
+
+    async def find(account: Account) -> Iterator[Blob]:
+        store = Store(account, id)
+        ledger, failures = Ledger((await store.description()).count), dict[int, StoredTry]()
+        async for page in store.pages(ledger.count):
+            for stored in page:
+                ledger.note(entry := stored.entry)
+                earlier = failures.get(entry.number)
+                if entry.shelf is Shelf.FAILED and not (earlier and earlier.entry.attempt > entry.attempt):
+                    failures[entry.number] = stored
+        return (
+            store.blob(f"{entry.place(ledger.count)}.tar")
+            if entry.shelf is Shelf.DONE
+            else failures[entry.number].listed.blob
+            for entry in filter(None, map(ledger.verdict, range(1, ledger.count + 1)))
+        )
+
+    async def read(blobs: list[Blob], account: Account) -> list[bytes]:
+        return await asyncio.gather(*(account.shelves.read(blob, 0, IN_MEMORY_BYTES) for blob in blobs))
+
+    found = connection.run(find)
+    while blobs := list(itertools.islice(found, PARALLEL_CALLS)):
+        for blob, head in zip(blobs, connection.run(partial(read, blobs)), strict=True):
+            yield _result(blob, _StoredTar(connection, blob, head))
+
+
+class _StoredTar(io.RawIOBase):
+    """A blob as a file, of which only the parts that are read are downloaded."""
+
+    def __init__(self, connection: Connection, blob: Blob, head: bytes) -> None:
+        self._run = connection.run
+        self._blob = blob
+        self._start, self._block = 0, head
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        assert whence == io.SEEK_SET
+        self._position = offset
+        return offset
+
+    def read(self, size: int = -1) -> bytes:
+        at = self._position
+        if at < self._start or at + size > self._start + len(self._block):
+            length = max(size, IN_MEMORY_BYTES)
+            self._start, self._block = at, self._run(lambda it: it.shelves.read(self._blob, at, length))
+        data = self._block[at - self._start : at - self._start + size]
+        self._position += len(data)
+        return data
+
+
+def _result(blob: Blob, stored: _StoredTar) -> Result:
+    files = {}
+    try:
+        with tarfile.open(fileobj=stored, mode="r:") as tar:
+            # A command's output files come last, and are for `fetch`.
+            for member in itertools.takewhile(lambda member: "/" not in member.name, tar):
+                if member.name in _READ and (file := tar.extractfile(member)):
+                    files[member.name] = _Content(file, member.size)
+    except tarfile.TarError:
+        files.clear()
+    outcome = formats.decode(Outcome, files[RESULT].read() if RESULT in files else b"", blob)
+    return Result(outcome.number - 1, outcome.item, outcome.ok, outcome.message, files)

@@ -1,0 +1,136 @@
+"""Puts a sweep into storage, and starts the jobs that work on it."""
+
+import contextlib
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from reef_azbatch import jobs
+from reef_azbatch.cloud.placement import Head, choose_placement
+from reef_azbatch.driver.file_scan import Files, scan
+from reef_azbatch.errors import BadInput, ReefError
+from reef_azbatch.jobs.account import Account, Connection, connect
+from reef_azbatch.jobs.node_settings import settings_for_node
+from reef_azbatch.settings import Settings
+from reef_azbatch.work.sweep import formats, launch, shipped
+from reef_azbatch.work.sweep.description import describe
+from reef_azbatch.work.sweep.folder import DESCRIPTION, ITEMS
+from reef_azbatch.work.sweep.items import ItemList
+from reef_azbatch.work.sweep.launch import Launch
+from reef_azbatch.work.sweep.plan import Plan
+from reef_azbatch.work.sweep.program import IMAGE_SETTINGS, describe_program
+from reef_azbatch.work.sweep.store import INPUTS, LAUNCH, REQUIREMENTS, Round, Store, new_id
+
+_DRIVER = "from reef_azbatch.work.sweep.pool_driver import main\n\nmain()\n"
+
+
+def start(
+    settings: Settings,
+    plan: Plan,
+    items: ItemList,
+    files: Files,
+    *,
+    send_keys: bool,
+    extras: Mapping[str, Path] | None = None,
+) -> str:
+    """Returns the new sweep's id. If it raises, nothing is left in storage."""
+    id, pieces = new_id(), scan(files, skip=settings.results_dir.resolve())
+    description = describe(
+        plan, items, pieces, id, describe_program(settings, settings.results_dir.resolve())
+    )
+    kept = launch.settings_to_keep(settings)
+    record = Launch(asdict(plan), shipped.urls(pieces, with_sas=True), kept, bool(settings.requirements))
+
+    async def upload(account: Account) -> None:
+        store = Store(account, id)
+        await account.blobs.prepare(patience=account.patience)
+        # First, so that what a killed upload leaves is listed, and can be deleted.
+        await account.blobs.write(store.blob(DESCRIPTION), formats.encode(description))
+        with items.path.open("rb") as listed:
+            await store.upload(ITEMS, listed)
+        await store.upload(INPUTS, inputs)
+        if record.has_requirements:
+            await store.upload(REQUIREMENTS, requirements)
+        await account.blobs.write(store.blob(LAUNCH), formats.encode(record))
+
+    with connect(settings) as connection, tempfile.TemporaryFile() as inputs:
+        connection.run(lambda account: _check_pool(account, plan, send_keys))
+        launch.pack_inputs(inputs, settings, pieces, items if plan.each else None, extras or {})
+        with tempfile.TemporaryFile() as requirements:
+            if record.has_requirements:
+                launch.pack_requirements(requirements, settings)
+            try:
+                connection.run(upload)
+                _submit(connection, id, 1, settings, None, send_keys)
+            except BaseException:
+                with contextlib.suppress(ReefError):
+                    connection.run(lambda account: Store(account, id).delete())
+                raise
+    return id
+
+
+def resume(
+    given: Settings, id: str, number: int, containers: int | None, *, send_keys: bool, has_results: bool
+) -> None:
+    with connect(given) as connection, tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
+        store = Store(connection.run(_itself), id)
+        record = formats.decode(Launch, connection.run(lambda _: store.read(store.blob(LAUNCH))), LAUNCH)
+        if record.read_plan().command is None and record.python != launch.PYTHON:
+            raise BadInput(
+                f"The function of sweep {id} was pickled by Python {record.python}, and nodes get the Python "
+                f"of whoever resumes it, which is {launch.PYTHON}. Resume it with Python {record.python}."
+            )
+        settings = record.settings_with(given)
+        kept = launch.settings_to_keep(settings)
+        for name in IMAGE_SETTINGS if has_results else ():
+            if kept.get(name) != record.settings.get(name):
+                raise BadInput(
+                    f"Sweep {id} has results from a run with {name} {record.settings.get(name, 'unset')}, "
+                    f"and the settings here have {kept.get(name)}. Remove that setting to resume, or start "
+                    "another sweep."
+                )
+        if record.has_requirements:
+            folder = Path(scratch, "requirements")
+            connection.run(lambda _: store.unpack(store.blob(REQUIREMENTS), folder))
+            settings = settings.replace(requirements=launch.requirements_in(folder))
+        _submit(connection, id, number, settings, containers, send_keys)
+
+
+async def _itself(account: Account) -> Account:
+    return account
+
+
+async def _check_pool(account: Account, plan: Plan, send_keys: bool) -> None:
+    """What would be refused later anyway, but only after a long upload."""
+    settings, identities = account.settings, tuple[str, ...]()
+    if settings.pool_id:  # Placing only reads an existing pool, but it would create a named one.
+        placement = await choose_placement(settings, settings, account.batch, Head.DRIVER)
+        placement.shape.share(**plan.size)
+        identities = placement.identities
+    settings_for_node(settings, "check", identities, account.shelves.url, send_keys=send_keys)
+
+
+def _submit(
+    connection: Connection, id: str, number: int, settings: Settings, containers: int | None, send_keys: bool
+) -> None:
+    store = Store(connection.run(_itself), id)
+    round = Round(number, store.account.batch.now())
+    if not connection.run(lambda _: store.claim_round(round)):
+        raise BadInput(f"Someone else has just resumed sweep {id}. See `reef-azbatch status {id}`.")
+    try:
+        with tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
+            # Its name tells, in the job's status, whose job it is.
+            script = Path(scratch, f"{id}.py")
+            script.write_text(_DRIVER)
+            job = jobs.submit(
+                script,
+                [id, number, containers or 0],
+                settings=settings.replace(modules=()),  # The driver finds them among the inputs.
+                send_keys=send_keys,
+            )
+    except BaseException:
+        connection.run(lambda _: store.drop_round(round))
+        raise
+    with contextlib.suppress(ReefError):  # The driver writes it too.
+        connection.run(lambda _: store.write_round(replace(round, job_id=job.id)))

@@ -1,0 +1,198 @@
+"""A handle on a detached sweep, from any machine."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from reef_azbatch.driver.file_scan import Files
+from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST
+from reef_azbatch.errors import BadInput
+from reef_azbatch.jobs import Job, State
+from reef_azbatch.jobs.account import Account, connect, lasting, run
+from reef_azbatch.jobs.status import read_status
+from reef_azbatch.settings import Settings
+from reef_azbatch.settings.parsers import parse_batch_id, parse_path
+from reef_azbatch.units import parse_count
+from reef_azbatch.work.sweep import fetching, functions, results, submissions
+from reef_azbatch.work.sweep.fetching import Fetched
+from reef_azbatch.work.sweep.folder import ResultsFolder
+from reef_azbatch.work.sweep.plan import make_plan
+from reef_azbatch.work.sweep.results import Result
+from reef_azbatch.work.sweep.store import ROOT, Round, Store
+
+# A round that has no job after this long was being submitted from a machine that died.
+SUBMITTING_SECONDS = 600.0
+
+SweepState = Literal["running", "succeeded", "failed", "stopped"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    id: str
+    state: SweepState  # "failed": each item has run, and not all well. "stopped": some are missing.
+    total: int
+    done: int
+    failed: int
+    missing: int
+    job_id: str | None  # Of the latest job.
+    message: str  # About that job.
+
+
+class Sweep:
+    """A function or command that the pool runs for many inputs, with each result stored as it comes.
+
+    It holds nothing open. Each method blocks, and raises BadInput if the account has no such sweep.
+    """
+
+    def __init__(self, id: str, settings: Settings | None = None) -> None:
+        self.id = parse_batch_id(id, "A sweep's id")
+        self._settings = lasting(settings)
+
+    def __repr__(self) -> str:
+        return f"Sweep({self.id!r})"
+
+    @classmethod
+    def start(
+        cls,
+        fn: Callable[[Any], Any],
+        inputs: Iterable[Any],
+        *,
+        max_workers: int | None = None,
+        settings: Settings | None = None,
+        cores: int = 1,
+        memory: int | str | None = None,
+        gpus: int = 0,
+        files: Files = (),
+        env: Mapping[str, str] | None = None,
+        retries: int = 0,
+        send_keys: bool = False,
+    ) -> "Sweep":
+        """Have the pool call `fn(input)` for each input. Returns once this machine is needed no more.
+
+        A call may run more than once. Its exception is kept as its result.
+
+        Args:
+            max_workers, cores, memory, gpus, files, env: As for `Executor`.
+            retries: How often a call that raised is made again.
+            send_keys: As for `jobs.submit`.
+
+        Raises:
+            BadInput: An argument is wrong or cannot be pickled, or the driver could not sign in.
+        """
+        settings = lasting(settings, runs_work=True)
+        plan = make_plan(
+            settings, env=env, containers=max_workers, cores=cores, memory=memory, gpus=gpus, retries=retries
+        )
+        with tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
+            items, extras = functions.pack(fn, inputs, Path(scratch))
+            id = submissions.start(settings, plan, items, files or (), send_keys=send_keys, extras=extras)
+        return cls(id, settings)
+
+    @classmethod
+    def all(cls, settings: Settings | None = None) -> list["Sweep"]:
+        """The account's sweeps, oldest first."""
+        settings = lasting(settings)
+        return [cls(id, settings) for id in run(settings, lambda account: account.shelves.folders(ROOT))]
+
+    def progress(self) -> Progress:
+        return run(self._settings, self._look)[0]
+
+    def job(self) -> Job:
+        """The latest job, which has the driver's log."""
+
+        async def find(account: Account) -> Round | None:
+            await (store := Store(account, self.id)).description()
+            return await store.last_round()
+
+        if (last := run(self._settings, find)) is None or last.job_id is None:
+            raise BadInput(f"Sweep {self.id} has no job yet. See `reef-azbatch status {self.id}`.")
+        return Job(last.job_id, self._settings)
+
+    def wait(self, timeout: float | str | None = None) -> Progress:
+        """Block until the latest job has ended, well or not. Raises TimeoutError if it has not."""
+        self.job().wait(timeout)
+        return self.progress()
+
+    def results(self) -> Iterator[Result]:
+        """Those that are settled by now, in the order of the inputs."""
+        with connect(self._settings) as connection:
+            yield from results.read_results(connection, self.id)
+
+    def fetch(self, to: str | os.PathLike[str] | None = None, *, verify: bool = False) -> Fetched:
+        """Download what is not yet in `to`, by default the sweep's own folder under `results_dir`.
+
+        Args:
+            verify: Also compare what is there already with storage, as is wise before `delete`.
+
+        Raises:
+            BadInput: The folder holds something else, and is left as it is.
+            ReefError: With `verify`, a stored file is missing from the folder or differs.
+        """
+        path = self._settings.results_dir / self.id if to is None else parse_path(to, "The folder")
+
+        async def bring(account: Account) -> Fetched:
+            description = await (store := Store(account, self.id)).description()
+            with ResultsFolder(path) as folder:
+                return await fetching.fetch(store, description, folder, verify=verify)
+
+        return run(self._settings, bring)
+
+    def cancel(self, *, force: bool = False, grace: float | str = 30.0) -> Progress:
+        """End the latest job, as `Job.cancel` does. What has finished is kept; the rest can be resumed."""
+        self.job().cancel(force=force, grace=grace)
+        return self.progress()
+
+    def resume(self, *, max_workers: int | None = None, send_keys: bool = False) -> Progress:
+        """Start a new job for the items that are missing or have failed, if there are any.
+
+        Raises:
+            BadInput: The sweep is still running.
+        """
+        if max_workers is not None:
+            max_workers = parse_count(
+                max_workers, "The number of containers", most=MAX_CONTAINERS_PER_REQUEST
+            )
+        progress, last = self._at_rest()
+        if progress.state == "succeeded":
+            return progress
+        submissions.resume(
+            self._settings, self.id, last + 1, max_workers, send_keys=send_keys, has_results=progress.done > 0
+        )
+        return self.progress()
+
+    def delete(self) -> None:
+        """Remove the sweep and all its results from storage. Raises BadInput if it is still running."""
+        self._at_rest()
+        run(self._settings, lambda account: Store(account, self.id).delete())
+
+    def _at_rest(self) -> tuple[Progress, int]:
+        progress, last, job_state = run(self._settings, self._look)
+        if progress.state == "running":
+            raise BadInput(
+                f"Sweep {self.id} is still running. Wait for it, or use `reef-azbatch cancel {self.id}`."
+            )
+        if job_state is State.ORPHANED:
+            self.job().cancel(force=True)
+        return progress, last
+
+    async def _look(self, account: Account) -> tuple[Progress, int, State | None]:
+        """With the number of the latest round, and its job's state."""
+        store = Store(account, self.id)
+        description, last = await store.description(), await store.last_round()
+        job_id, job_state = last.job_id if last else None, None
+        # The job first: if it is over by then, all that it stored is there to be counted.
+        if job_id:
+            status = await read_status(account, job_id)
+            job_state, message = status.state, status.message
+            running = job_state in (State.LIVE, State.UNKNOWN)
+        else:
+            running = last is not None and account.batch.now() - last.claimed < SUBMITTING_SECONDS
+            message = "Its job is being submitted." if running else "No job has been submitted for it."
+        ledger = await store.ledger(description.count)
+        state: SweepState = "stopped" if ledger.missing else "failed" if ledger.failed else "succeeded"
+        counts = ledger.count, ledger.done, ledger.failed, ledger.missing
+        progress = Progress(self.id, "running" if running else state, *counts, job_id, message)
+        return progress, last.number if last else 0, job_state
