@@ -22,7 +22,7 @@ from reef_azbatch.units import counted
 POLLS_BEFORE_GIVING_WAY = 6
 POLLS_OF_REST = 2
 POLLS_PAST_A_NOTICE = 4
-# The wait before giving way doubles each time, in case Batch is only slow.
+# Both double each time: the wait in case Batch is only slow, and the rest so that two rivals' rests meet.
 MOST_DOUBLINGS = 2
 
 
@@ -91,9 +91,10 @@ def give_way_if_stuck(state: State, pool: PoolRecord) -> Effects:
         gang.placed, gang.placed_since = placed, state.now
     if not pool.terms.shared or placed in (0, len(gang.members)):
         return
-    wait = POLLS_BEFORE_GIVING_WAY * poll * 2 ** min(gang.retreats, MOST_DOUBLINGS) * _jitter(gang, "wait")
-    if state.now - gang.placed_since >= wait and _is_contested(state, pool):
-        gang.resting_until = state.now + POLLS_OF_REST * poll * _jitter(gang, "rest")
+    unit = poll * 2 ** min(gang.retreats, MOST_DOUBLINGS)
+    waited = state.now - gang.placed_since
+    if waited >= POLLS_BEFORE_GIVING_WAY * unit * _jitter(gang, "wait") and _is_contested(state, pool):
+        gang.resting_until = state.now + POLLS_OF_REST * unit * _jitter(gang, "rest")
         gang.retreats += 1
         for record in list(gang.members.values()):
             yield from _start_over(state, gang, record)

@@ -31,7 +31,7 @@ def node(node_id):
 
 
 class Scenario:
-    """Each step returns the effects that it caused, less the journal's. Storage answers at once, if asked to."""
+    """Each step returns the effects that it caused, less the journal's. Storage answers at once."""
 
     def __init__(self, pools=None, *, quick_storage=True, **terms):
         self.pools = pools or {P: PoolTerms(**{"shape": POOL} | terms)}

@@ -309,17 +309,17 @@ class World:
         self.tell(inputs.CloseAsked())
 
     def hear(self, event):
-        self.untold.remove(event)
+        self.untold.remove(repr(event))
         if isinstance(event, events.Exited):
             assert event.process_id not in self.collecting, "an exit was told before its output had come"
         elif isinstance(event, events.LastNotice):
             assert event.container_id not in self.collecting.values(), "output follows a container's end"
-            assert all(getattr(other, "container_id", None) != event.container_id for other in self.untold)
+            assert not any(f"container_id={event.container_id!r}" in other for other in self.untold)
             if self.refused and isinstance(event, events.Lost):
                 assert not self.collecting, "a loss was told before finished work"
 
     def observe(self, event):
-        self.untold.append(event)
+        self.untold.append(repr(event))
         if isinstance(event, events.Waiting):
             assert event.count == sum(not c.allocated and not c.final for c in self.latest.values()) > 0
             return

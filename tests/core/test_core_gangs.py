@@ -12,11 +12,18 @@ from reef_azbatch.errors import AllocationTimeout, ShimFailed
 
 
 class Gangs(Scenario):
+    def __init__(self, **terms):
+        self.held = []
+        super().__init__(**terms)
+
     def tell(self, happened):
         effects = super().tell(happened)
         for effect in effects:
             if isinstance(effect, AddTask):
+                self.held.append(effect.task_id)
                 super().tell(inputs.TaskAdded(effect.task_id))
+            elif isinstance(effect, TerminateTask):
+                self.held.remove(effect.task_id)
         return effects
 
     def gang(self, names, *, timeout=math.inf, seed=0):
@@ -28,9 +35,6 @@ class Gangs(Scenario):
 
     def tasks(self, kind):
         return [effect.task_id for effect in self.effects(kind)]
-
-    def held(self):
-        return [task for task in self.tasks(AddTask) if task not in self.tasks(TerminateTask)]
 
     def pool(self, *busy, resizing=False):
         nodes = tuple(NodeView(f"n{i}", NodeState.READY, busy_slots=slots) for i, slots in enumerate(busy))
@@ -169,9 +173,9 @@ def test_drivers_that_each_hold_part_of_a_pool_all_get_their_turn(seed, count):
         driver.gang("abcd", seed=chance.getrandbits(64))
     for _ in range(1800):
         for driver, running in drivers.items():
-            running[:] = [task for task in running if task in driver.held()]
+            running[:] = [task for task in running if task in driver.held]
         while sum(map(len, drivers.values())) < 6:
-            queued = [(d, t) for d in drivers for t in d.held() if t not in drivers[d]]
+            queued = [(d, t) for d in drivers for t in d.held if t not in drivers[d]]
             if not queued:
                 break
             driver, task = min(queued, key=lambda each: (len(drivers[each[0]]), chance.random()))

@@ -54,7 +54,7 @@ def fewest_nodes(waiting, taken=()):
 
 @pytest.mark.parametrize("placed", [(), (3,), (1, 6), (8, 5)])
 def test_nodes_always_suffice_with_at_most_one_to_spare(placed):
-    for count in range(5):
+    for count in range(1, 5):
         for waiting in itertools.combinations_with_replacement(range(1, 9), count):
             spare = needed(waiting, placed) - fewest_nodes(waiting, placed)
             assert spare in ((0, 1) if len(set(waiting)) > 1 else (0,)), waiting

@@ -125,7 +125,7 @@ def test_outputs_that_cannot_be_collected_stay_in_storage(driver, container, sto
 
 
 def test_a_link_is_good_for_one_blob_and_one_direction(driver, storage):
-    blobs = Blobs(driver.settings, tokens=None)
+    blobs = Blobs(driver.settings, driver.settings, tokens=None)
     mine, other = output_blob(driver.job_id + "-links", "a"), output_blob(driver.job_id + "-links", "b")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
