@@ -25,7 +25,7 @@ from chaos_audit import Record, audit, nothing_is_left_in_the_account
 from chaos_faults import FAULTS, PATIENCE, USUAL_SETTINGS, Scene, Strike, draw_faults, until
 from chaos_journal import Journal
 
-from reef_azbatch.emulator.account import EmulatorError
+from reef_azbatch.emulator.common.account import EmulatorError
 from reef_azbatch.testing import BatchEmulator
 
 SEEDS_TO_COVER_EVERY_KIND = 100

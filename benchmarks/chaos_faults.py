@@ -13,7 +13,7 @@ from typing import Any
 from chaos_journal import CONTAINER_ENDINGS, Journal, select
 
 from reef_azbatch import Cause
-from reef_azbatch.emulator.account import EmulatorError
+from reef_azbatch.emulator.common.account import EmulatorError
 from reef_azbatch.protocol.contract import ShimExit
 from reef_azbatch.testing import BatchEmulator
 

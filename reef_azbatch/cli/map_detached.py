@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from reef_azbatch.cli.options import with_account
+from reef_azbatch.cli.options import parse_variables, with_account
 from reef_azbatch.cli.reporting import json_option, print_json, print_table, say
 from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings
@@ -102,7 +102,6 @@ def fetch_sweep(sweep: "Sweep", to: str | None, *, overwrite: bool, delete: bool
 
 
 def _advise(progress: "Progress") -> None:
-
     if progress.state in ("stopped", "failed"):
         left = counted(progress.total - progress.done, "item")
         # The option only allows it: a pool that has a managed identity is sent no keys.
@@ -114,16 +113,34 @@ def _advise(progress: "Progress") -> None:
 
 @click.command()
 @click.option("-n", "count", metavar="N", help="How many containers; by default as at the start.")
+@click.option("--env", "variables", metavar="NAME=VALUE", multiple=True, help="Each variable that it had.")
+@click.option("--sas", metavar="URL", multiple=True, help="Each Blob URL that had a SAS, with one again.")
+@click.option("--allow-env-change", metavar="NAME", multiple=True, help="As for map.")
 @click.option("--send-keys", is_flag=True, help="As for submit.")
 @with_account
 @click.argument("sweep_id", metavar="ID")
 @_with_own_settings()
-def resume(settings: Settings, count: str | None, send_keys: bool, sweep_id: str) -> None:
+def resume(
+    settings: Settings,
+    count: str | None,
+    variables: tuple[str, ...],
+    sas: tuple[str, ...],
+    allow_env_change: tuple[str, ...],
+    send_keys: bool,
+    sweep_id: str,
+) -> None:
     """Run a detached sweep's missing and failed items, in a new job."""
     from reef_azbatch.work.sweep.sweep import Sweep
 
     containers = None if count is None else parse_count(count, "-n")
-    if Sweep(sweep_id, settings).resume(max_workers=containers, send_keys=send_keys).state == "succeeded":
+    progress = Sweep(sweep_id, settings).resume(
+        max_workers=containers,
+        env=parse_variables(variables),
+        sas=sas,
+        allow_env_change=allow_env_change,
+        send_keys=send_keys,
+    )
+    if progress.state == "succeeded":
         say("Every item has succeeded, so there is nothing to run.")
     else:
         announce(sweep_id)

@@ -13,10 +13,10 @@ import click
 from reef_azbatch.cli.console import Console
 from reef_azbatch.cli.map_report import Report
 from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE, say
-from reef_azbatch.driver.file_scan import Scanned, scan
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_path
+from reef_azbatch.storage.file_scan import Scanned, scan
 from reef_azbatch.units import counted, format_seconds
 from reef_azbatch.work.sweep import variables
 from reef_azbatch.work.sweep.blob_versions import check_blobs

@@ -1,12 +1,14 @@
-"""Blob storage: staged inputs, stored outputs, and the narrow links that shims use for both."""
+"""The account's Blob storage, and the narrow links by which nodes use it."""
 
 import asyncio
 import base64
 import contextlib
 import hashlib
+import secrets
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from typing import IO, Any
 
@@ -14,15 +16,13 @@ from azure.storage.blob import BlobBlock
 from azure.storage.blob.aio import BlobClient, BlobServiceClient
 
 from reef_azbatch.cloud.blob_urls import BlobUrl
-from reef_azbatch.cloud.calls import call, client_options
+from reef_azbatch.cloud.calls import call, client_options, unless_missing
 from reef_azbatch.cloud.credentials import Tokens
-from reef_azbatch.cloud.links import Signer
+from reef_azbatch.cloud.signing import Signer
 from reef_azbatch.errors import ServiceError, SettingsError
 from reef_azbatch.settings import INPUTS_CONTAINER, OUTPUTS_CONTAINER, Account, Timeouts
 from reef_azbatch.units import MIB
 
-# The version of the layout and the formats beneath it.
-LAYOUT = "v1"
 BLOCK_BYTES = 8 * MIB
 MAX_BLOCKS = 50_000
 PARALLEL_BLOCKS = 4
@@ -43,25 +43,12 @@ class Blob:
         return f"{self.container}/{self.name}"
 
 
-def input_blob(sha256: str) -> Blob:
-    return Blob(INPUTS_CONTAINER, f"{LAYOUT}/{sha256}")
-
-
-def job_blob(job_id: str, name: str) -> Blob:
-    return Blob(OUTPUTS_CONTAINER, f"{LAYOUT}/{job_id}/{name}")
-
-
-def output_blob(job_id: str, process_id: str, folder: str | None = None) -> Blob:
-    """The last part of the name, less `.tar`, is the folder that the outputs are collected into."""
-    return job_blob(job_id, f"{process_id}/{folder}.tar" if folder else f"{process_id}.tar")
-
-
-def locator_blob(job_id: str) -> Blob:
-    return Blob(INPUTS_CONTAINER, f"{LAYOUT}/gateways/{job_id}")
-
-
-def farewell_blob(job_id: str, container_id: str) -> Blob:
-    return job_blob(job_id, f"{container_id}.farewell")
+@dataclass(frozen=True)
+class Listed:
+    blob: Blob
+    size: int
+    modified: datetime
+    etag: str = ""
 
 
 class Blobs:
@@ -88,18 +75,21 @@ class Blobs:
         self.signer = Signer(self.service, key)
         # An orphaned shim, which can ask for no new link, must still be able to use its last one.
         self.link_lifetime = max(3600.0, 3 * timeouts.orphan_timeout)
-        self._patience = timeouts.orphan_timeout
+        # How long a failing call is repeated: one that moves work's data, and one for which someone waits.
+        self._retry_timeout = timeouts.orphan_timeout
+        self.look_timeout = account.service_timeout
+        self.url = str(self.service.url).partition("?")[0].rstrip("/")
 
-    async def prepare(self, *, patience: float) -> None:
+    async def prepare(self, *, retry_timeout: float) -> None:
         """Make the two containers, which also proves the credential."""
         for name in (INPUTS_CONTAINER, OUTPUTS_CONTAINER):
             try:
                 create = partial(self.service.create_container, name)
-                await call(f"create the storage container {name!r}", create, patience=patience)
+                await call(f"create the storage container {name!r}", create, retry_timeout=retry_timeout)
             except ServiceError as error:
                 if error.code != "ContainerAlreadyExists":
                     raise
-        await self.signer.prepare(patience=patience)
+        await self.signer.prepare(retry_timeout=retry_timeout)
 
     async def close(self) -> None:
         await self.service.close()
@@ -117,8 +107,7 @@ class Blobs:
 
     def signs_for(self, url: BlobUrl) -> bool:
         """Whether it is in the job's storage account, and brings no SAS of its own."""
-        own = str(self.service.url).partition("?")[0].rstrip("/")
-        return not url.sas and url.account.lower() == own.lower()
+        return not url.sas and url.account.lower() == self.url.lower()
 
     async def read(self, blob: Blob) -> bytes | None:
         """All of a small blob, or None if there is no such blob."""
@@ -126,40 +115,32 @@ class Blobs:
         async def fetch() -> bytes:
             return await (await self._client(blob).download_blob()).readall()
 
-        try:
-            return await call(f"download {blob}", fetch, patience=self._patience)
-        except ServiceError as error:
-            if error.status == 404:
-                return None
-            raise
+        return await unless_missing(call(f"download {blob}", fetch, retry_timeout=self._retry_timeout))
 
     async def write(self, blob: Blob, content: bytes) -> None:
         send = partial(self._client(blob).upload_blob, content, overwrite=True)
-        await call(f"upload {blob}", send, patience=self._patience)
+        await call(f"upload {blob}", send, retry_timeout=self._retry_timeout)
 
     async def size(self, blob: Blob) -> int | None:
         """None if there is no such blob."""
-        try:
-            properties = await call(
-                f"look for {blob}", self._client(blob).get_blob_properties, patience=self._patience
-            )
-        except ServiceError as error:
-            if error.status == 404:
-                return None
-            raise
-        return int(properties.size)
+        look = call(
+            f"look for {blob}", self._client(blob).get_blob_properties, retry_timeout=self._retry_timeout
+        )
+        return int(found.size) if (found := await unless_missing(look)) else None
 
     async def reuse(self, blob: Blob, size: int) -> bool:
         """Whether a staged input is already there. If so, it is safe from `clean` for days to come."""
         client = self._client(blob)
         try:
-            found = await call(f"look for {blob}", client.get_blob_properties, patience=self._patience)
+            found = await call(
+                f"look for {blob}", client.get_blob_properties, retry_timeout=self._retry_timeout
+            )
             if found.size != size:
                 return False
             if time.time() - found.last_modified.timestamp() > REFRESH_SECONDS:
                 # Any write moves Last-Modified, and this one leaves the content alone.
                 touch = partial(client.set_blob_metadata, found.metadata | {"used": str(int(time.time()))})
-                await call(f"mark {blob} as used", touch, patience=self._patience)
+                await call(f"mark {blob} as used", touch, retry_timeout=self._retry_timeout)
         except ServiceError as error:
             if error.status == 404:
                 return False
@@ -169,7 +150,7 @@ class Blobs:
     async def upload(self, blob: Blob, content: IO[bytes], size: int, sha256: str) -> None:
         """Store `content`. The blob appears only whole, and only if it has this checksum."""
         client = self._client(blob)
-        send = partial(call, f"upload {blob}", patience=self._patience)
+        send = partial(call, f"upload {blob}", retry_timeout=self._retry_timeout)
         block_bytes = max(BLOCK_BYTES, -(-size // MAX_BLOCKS))
         digest = hashlib.sha256()
 
@@ -215,14 +196,105 @@ class Blobs:
             write(block)
 
         for offset in range(0, size, BLOCK_BYTES):
-            block = await call(f"download {blob}", partial(fetch, offset), patience=self._patience)
+            block = await call(f"download {blob}", partial(fetch, offset), retry_timeout=self._retry_timeout)
             await asyncio.to_thread(store, block)
         return digest.hexdigest()
 
-    async def discard(self, blob: Blob, *, patience: float) -> None:
+    async def discard(self, blob: Blob, *, retry_timeout: float) -> None:
         """Delete a blob whose content is safe elsewhere. Failing to costs only storage."""
         with contextlib.suppress(ServiceError):
-            await call(f"delete {blob}", self._client(blob).delete_blob, patience=patience)
+            await call(f"delete {blob}", self._client(blob).delete_blob, retry_timeout=retry_timeout)
+
+    async def pages(self, prefix: Blob) -> AsyncIterator[list[Listed]]:
+        """In the order of their names, with only one page in memory. A missing container has none."""
+        container = self.service.get_container_client(prefix.container)
+
+        async def read(marker: str | None) -> tuple[list[Listed], str | None]:
+            pages: Any = container.list_blobs(name_starts_with=prefix.name).by_page(marker)
+            page = [
+                Listed(Blob(prefix.container, item.name), item.size, item.last_modified, item.etag)
+                async for item in await anext(pages)
+            ]
+            return page, pages.continuation_token
+
+        marker = None
+        while True:
+            listing = call(f"list {prefix}", partial(read, marker), retry_timeout=self.look_timeout)
+            page, marker = await unless_missing(listing) or ([], None)
+            yield page
+            if not marker:
+                return
+
+    async def under(self, prefix: Blob) -> list[Listed]:
+        return [item async for page in self.pages(prefix) for item in page]
+
+    async def folders(self, prefix: Blob) -> list[str]:
+        """The names of the folders just under `prefix`, however many blobs they hold."""
+        container = self.service.get_container_client(prefix.container)
+
+        async def pages() -> list[str]:
+            names = [item.name async for item in container.walk_blobs(name_starts_with=prefix.name)]
+            return [name[len(prefix.name) : -1] for name in names if name.endswith("/")]
+
+        return await unless_missing(call(f"list {prefix}", pages, retry_timeout=self.look_timeout)) or []
+
+    async def read_part(self, blob: Blob, offset: int, length: int) -> bytes:
+        async def fetch() -> bytes:
+            return await (await self._client(blob).download_blob(offset, length)).readall()
+
+        return await call(f"download {blob}", fetch, retry_timeout=self.look_timeout)
+
+    async def read_by_link(self, blob: Blob) -> bytes:
+        """Read as a node does, with a signed link and no credential."""
+        link = self.link(blob, write=False)
+        async with BlobClient.from_blob_url(link, **client_options(self.account)) as client:
+
+            async def fetch() -> bytes:
+                return await (await client.download_blob()).readall()
+
+            return await call(
+                f"download {blob} through a signed link", fetch, retry_timeout=self.look_timeout
+            )
+
+    async def append(self, blob: Blob, offset: int, data: bytes) -> None:
+        """Add to a blob that has one writer and `offset` bytes. At 0, the blob is made first."""
+        client = self._client(blob)
+        if not offset:
+            await call(f"create {blob}", client.create_append_blob, retry_timeout=self.look_timeout)
+        try:
+            add = partial(client.append_block, data, appendpos_condition=offset)
+            await call(f"append to {blob}", add, retry_timeout=self.look_timeout)
+        except ServiceError as error:
+            # That answers an earlier try whose reply was lost.
+            if error.code != "AppendPositionConditionNotMet":
+                raise
+
+    async def delete(self, listed: Listed) -> bool:
+        """Delete a blob unless it has been touched since it was listed. Returns whether it is gone."""
+        delete = partial(self._client(listed.blob).delete_blob, if_unmodified_since=listed.modified)
+        try:
+            await call(f"delete {listed.blob}", delete, retry_timeout=self.look_timeout)
+        except ServiceError as error:
+            if error.status not in (404, 412):
+                raise
+            return error.status == 404
+        return True
+
+    async def claim(self, blob: Blob, content: bytes) -> bool:
+        """Make a blob unless it exists. Of several who try, exactly one is told True."""
+        client, mark = self._client(blob), {"claim": secrets.token_hex(8)}
+        try:
+            create = partial(client.upload_blob, content, overwrite=False, metadata=mark)
+            await call(f"create {blob}", create, retry_timeout=self.look_timeout)
+        except ServiceError as error:
+            if error.status not in (409, 412):
+                raise
+            # It may be our own, from a try whose reply was lost.
+            found = await call(
+                f"look for {blob}", client.get_blob_properties, retry_timeout=self.look_timeout
+            )
+            return bool(found.metadata == mark)
+        return True
 
     def _client(self, blob: Blob) -> BlobClient:
         return self.service.get_blob_client(blob.container, blob.name)

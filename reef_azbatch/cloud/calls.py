@@ -63,17 +63,31 @@ async def call(
     what: str,
     operation: Callable[[], Awaitable[T]],
     *,
-    patience: float = math.inf,
+    retry_timeout: float = math.inf,
     on_trouble: OnTrouble | None = None,
 ) -> T:
     """Persist with an SDK call. `what` completes "Could not ..." in the ServiceError that it may raise."""
-    return await persist(lambda: _attempt(what, operation), patience=patience, on_trouble=on_trouble)
+    return await persist(
+        lambda: _attempt(what, operation), retry_timeout=retry_timeout, on_trouble=on_trouble
+    )
+
+
+async def unless_missing(called: Awaitable[T]) -> T | None:
+    try:
+        return await called
+    except ServiceError as error:
+        if error.status == 404:
+            return None
+        raise
 
 
 async def persist(
-    operation: Callable[[], Awaitable[T]], *, patience: float = math.inf, on_trouble: OnTrouble | None = None
+    operation: Callable[[], Awaitable[T]],
+    *,
+    retry_timeout: float = math.inf,
+    on_trouble: OnTrouble | None = None,
 ) -> T:
-    """Try until the operation succeeds, is refused for good, or has failed for `patience` seconds."""
+    """Try until the operation succeeds, is refused for good, or has failed for `retry_timeout` seconds."""
     warned = False
 
     def report(state: tenacity.RetryCallState) -> None:
@@ -87,7 +101,7 @@ async def persist(
 
     retrying = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(PassingError),
-        stop=tenacity.stop_after_delay(patience),
+        stop=tenacity.stop_after_delay(retry_timeout),
         wait=_backoff,
         before_sleep=report,
         reraise=True,

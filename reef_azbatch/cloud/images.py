@@ -26,7 +26,9 @@ async def choose_image(
     async def pages() -> list[models.BatchSupportedImage]:
         return [image async for image in batch.client.list_supported_images()]
 
-    listed = await call("list the images that Batch supports", pages, patience=batch.account.service_timeout)
+    listed = await call(
+        "list the images that Batch supports", pages, retry_timeout=batch.account.service_timeout
+    )
     default = best_image(listed, vm_size, docker=docker, gpus=gpus)
     if named:
         return _named_image(listed, named, default)

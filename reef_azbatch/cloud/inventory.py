@@ -47,20 +47,20 @@ def _read(job: models.BatchJob) -> JobFacts:
 
 
 class Inventory:
-    def __init__(self, batch: Batch, *, patience: float) -> None:
+    def __init__(self, batch: Batch, *, retry_timeout: float) -> None:
         self._client = batch.client
-        self._patience = patience
+        self._retry_timeout = retry_timeout
 
     async def jobs(self) -> list[JobFacts]:
         async def pages() -> list[JobFacts]:
             return [_read(job) async for job in self._client.list_jobs(select=_FIELDS)]
 
-        return await call("list the account's jobs", pages, patience=self._patience)
+        return await call("list the account's jobs", pages, retry_timeout=self._retry_timeout)
 
     async def job(self, job_id: str) -> JobFacts | None:
         read = partial(self._client.get_job, job_id, select=_FIELDS)
         try:
-            return _read(await call(f"read job {job_id}", read, patience=self._patience))
+            return _read(await call(f"read job {job_id}", read, retry_timeout=self._retry_timeout))
         except ServiceError as error:
             if error.code == "JobNotFound":
                 return None
@@ -73,7 +73,7 @@ class Inventory:
             async for _ in self._client.list_jobs(select=["id"], max_results=1):
                 break
 
-        await call("list the account's jobs", first, patience=self._patience)
+        await call("list the account's jobs", first, retry_timeout=self._retry_timeout)
 
     async def delete_job(self, job_id: str) -> None:
         await self._delete(f"delete job {job_id}", partial(self._client.begin_delete_job, job_id))
@@ -84,7 +84,7 @@ class Inventory:
     async def _delete(self, what: str, operation: Callable[[], Awaitable[object]]) -> None:
         """Returns once Batch has accepted. What is gone, or going, is no error."""
         try:
-            await call(what, operation, patience=self._patience)
+            await call(what, operation, retry_timeout=self._retry_timeout)
         except ServiceError as error:
             if error.status != 404 and not error.code.endswith("BeingDeleted"):
                 raise

@@ -1,10 +1,13 @@
 """The driver's Batch job."""
 
+import asyncio
+import logging
 import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
+from typing import NoReturn
 
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.calls import OnTrouble, call
@@ -12,8 +15,9 @@ from reef_azbatch.cloud.replies import JOB_FIELDS, read_job
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import shell, task_fields
 from reef_azbatch.core.views import JobState, JobView
-from reef_azbatch.errors import ServiceError
+from reef_azbatch.errors import PassingError, ServiceError
 from reef_azbatch.settings import Settings
+from reef_azbatch.units import format_seconds
 
 # Marks a job as this library's, and gives the version of what it records there.
 FORMAT_KEY, FORMAT_VERSION = "reef-azbatch-format", "1"
@@ -21,6 +25,9 @@ OWNER_KEY = "reef-azbatch-owner"
 # In seconds. With these, the job's wall-clock limit tells anyone whether its driver is alive.
 LEASE_KEY, ORPHAN_TIMEOUT_KEY = "reef-azbatch-lease", "reef-azbatch-orphan-timeout"
 END_REASON = "DriverClosed"
+log = logging.getLogger(__name__)
+# Renewing this often leaves nearly the whole lease to ride out an outage with.
+RENEWALS_PER_LEASE = 30
 
 
 def _new_job_id() -> str:
@@ -82,11 +89,11 @@ class Jobs:
                 **task_fields(settings, shell(settings.release_command))
             )
         try:
-            await call(f"create job {self.id}", lambda: self._client.create_job(job), patience=0)
+            await call(f"create job {self.id}", lambda: self._client.create_job(job), retry_timeout=0)
         except ServiceError as error:
             if error.code != "JobExists":
                 raise
-            if not await self.is_ours(patience=0):
+            if not await self.is_ours(retry_timeout=0):
                 raise ServiceError(
                     f"A job named {self.id} exists, and this driver did not make it. It was left alone; "
                     "start again to get another id.",
@@ -94,13 +101,13 @@ class Jobs:
                     error.code,
                 ) from None
 
-    async def is_ours(self, *, patience: float) -> bool:
-        job = await self._get(["id", "metadata"], patience=patience)
+    async def is_ours(self, *, retry_timeout: float) -> bool:
+        job = await self._get(["id", "metadata"], retry_timeout=retry_timeout)
         metadata = {item.name: item.value for item in (job and job.metadata) or ()}
         return metadata.get(OWNER_KEY) == self._identity.owner
 
-    async def read(self, *, patience: float = math.inf, on_trouble: OnTrouble | None = None) -> JobView:
-        job = await self._get(JOB_FIELDS, patience=patience, on_trouble=on_trouble)
+    async def read(self, *, retry_timeout: float = math.inf, on_trouble: OnTrouble | None = None) -> JobView:
+        job = await self._get(JOB_FIELDS, retry_timeout=retry_timeout, on_trouble=on_trouble)
         return JobView(JobState.DELETED) if job is None else read_job(job)
 
     async def pool_id(self) -> str | None:
@@ -114,38 +121,60 @@ class Jobs:
     async def extend_lease(self, lease: float) -> None:
         """Try once to move the wall-clock limit, which counts from creation by the service's clock."""
         if self._created_at is None:
-            if (job := await self._get(["creationTime"], patience=0)) is None:
+            if (job := await self._get(["creationTime"], retry_timeout=0)) is None:
                 return
             self._created_at = job.creation_time.timestamp()
         age = self.batch.now() - self._created_at
         update = models.BatchJobUpdateOptions(constraints=_constraints(age + lease))
-        await call("renew the job's lease", lambda: self._client.update_job(self.id, update), patience=0)
+        await call("renew the job's lease", lambda: self._client.update_job(self.id, update), retry_timeout=0)
 
-    async def terminate(self, *, patience: float, reason: str = END_REASON) -> None:
+    async def terminate(self, *, retry_timeout: float, reason: str = END_REASON) -> None:
         """Returns once Batch has accepted. A job that has already ended is no error."""
         options = models.BatchJobTerminateOptions(termination_reason=reason)
         try:
             await call(
                 f"end job {self.id}",
                 lambda: self._client.begin_terminate_job(self.id, options),
-                patience=patience,
+                retry_timeout=retry_timeout,
             )
         except ServiceError as error:
             # Which 409 goes with which state is undocumented, so look instead.
-            if error.status not in (404, 409) or not (await self.read(patience=patience)).is_over:
+            if error.status not in (404, 409) or not (await self.read(retry_timeout=retry_timeout)).is_over:
                 raise
 
     async def _get(
-        self, select: list[str], *, patience: float = math.inf, on_trouble: OnTrouble | None = None
+        self, select: list[str], *, retry_timeout: float = math.inf, on_trouble: OnTrouble | None = None
     ) -> models.BatchJob | None:
         try:
             return await call(
                 f"read job {self.id}",
                 lambda: self._client.get_job(self.id, select=select),
-                patience=patience,
+                retry_timeout=retry_timeout,
                 on_trouble=on_trouble,
             )
         except ServiceError as error:
             if error.code == "JobNotFound":
                 return None
             raise
+
+
+def renewal_interval(lease: float) -> float:
+    return max(lease / RENEWALS_PER_LEASE, min(0.5, lease / 4))
+
+
+async def renew_for_ever(jobs: Jobs, lease: float, *, at_once: bool = False) -> NoReturn:
+    interval = renewal_interval(lease)
+    failing = False
+    pause = 0.0 if at_once else interval
+    while True:
+        await asyncio.sleep(pause)
+        try:
+            await jobs.extend_lease(lease)
+        except ServiceError as error:
+            pause = max(min(interval, 5.0), error.retry_after if isinstance(error, PassingError) else 0)
+            # A job that has ended is the poller's to report.
+            if not failing and not isinstance(error, PassingError) and error.status not in (404, 409):
+                log.warning("%s The job ends within %s unless this is mended.", error, format_seconds(lease))
+            failing = True
+        else:
+            failing, pause = False, interval

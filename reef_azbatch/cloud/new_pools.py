@@ -113,7 +113,7 @@ def autoscale_formula(max_nodes: int, slots: int, *, spot: bool, dedicated: int)
 
 
 async def keep_pool(
-    name: str, fields: dict[str, Any], formula: str, batch: Batch, *, patience: float
+    name: str, fields: dict[str, Any], formula: str, batch: Batch, *, retry_timeout: float
 ) -> None:
     """Create the named pool, unless an earlier run has made it from the same description."""
     pool = models.BatchPoolCreateOptions(
@@ -130,12 +130,14 @@ async def keep_pool(
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
     pool.metadata = [models.BatchMetadataItem(name=DESCRIPTION_KEY, value=f"1:{digest}")]
     try:
-        await call(f"create pool {name!r}", partial(batch.client.create_pool, pool), patience=patience)
+        await call(
+            f"create pool {name!r}", partial(batch.client.create_pool, pool), retry_timeout=retry_timeout
+        )
     except ServiceError as error:
         if error.code != "PoolExists":
             raise
         read = partial(batch.client.get_pool, name, select=["state", "metadata"])
-        existing = await call(f"read pool {name!r}", read, patience=patience)
+        existing = await call(f"read pool {name!r}", read, retry_timeout=retry_timeout)
         if word(existing.state) == "deleting":
             raise SettingsError(
                 f"Pool {name!r} is being deleted. Wait for that, or change pool_name."

@@ -64,7 +64,7 @@ async def choose_placement(
     """
     account = batch.account
     if spec.pool_id:
-        pool = await Pools(batch).read(spec.pool_id, patience=account.service_timeout)
+        pool = await Pools(batch).read(spec.pool_id, retry_timeout=account.service_timeout)
         if pool is None:
             raise SettingsError(
                 f"There is no pool {spec.pool_id!r} at {account.endpoint}. Create it, or correct the "
@@ -123,7 +123,9 @@ async def choose_placement(
         max_nodes, shape.slots_per_node, spot=bool(spec.spot), dedicated=dedicated
     )
     try:
-        await new_pools.keep_pool(spec.pool_name, fields, formula, batch, patience=account.service_timeout)
+        await new_pools.keep_pool(
+            spec.pool_name, fields, formula, batch, retry_timeout=account.service_timeout
+        )
     except ServiceError as error:
         raise ServiceError(f"{error} {pool_remedy(str(error))}".strip(), error.status, error.code) from None
     kept = models.BatchPoolInfo(pool_id=spec.pool_name)

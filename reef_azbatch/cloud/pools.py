@@ -81,14 +81,14 @@ class Pools:
         self._client = batch.client
 
     async def read(
-        self, pool_id: str, *, patience: float, on_trouble: OnTrouble | None = None
+        self, pool_id: str, *, retry_timeout: float, on_trouble: OnTrouble | None = None
     ) -> PoolFacts | None:
         """None if there is no such pool, or it is being deleted."""
         try:
             pool = await call(
                 f"read pool {pool_id!r}",
                 lambda: self._client.get_pool(pool_id, select=_POOL_FIELDS),
-                patience=patience,
+                retry_timeout=retry_timeout,
                 on_trouble=on_trouble,
             )
         except ServiceError as error:
@@ -105,14 +105,16 @@ class Pools:
             node_deallocation_option=_LET_FINISH,
         )
         await call(
-            "resize the job's pool", partial(self._client.begin_resize_pool, pool_id, options), patience=0
+            "resize the job's pool",
+            partial(self._client.begin_resize_pool, pool_id, options),
+            retry_timeout=0,
         )
 
     async def remove_nodes(self, pool_id: str, node_ids: Sequence[str]) -> None:
         """Try once, as `resize` does."""
         options = models.BatchNodeRemoveOptions(node_ids=list(node_ids), node_deallocation_option=_LET_FINISH)
         await call(
-            "remove idle nodes", partial(self._client.begin_remove_nodes, pool_id, options), patience=0
+            "remove idle nodes", partial(self._client.begin_remove_nodes, pool_id, options), retry_timeout=0
         )
 
     async def set_scheduling(self, pool_id: str, node_id: str, *, enabled: bool) -> None:

@@ -7,7 +7,7 @@ from reef_azbatch.cloud.sdk import models
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol.contract import STDERR_TAIL_BYTES
 
-PATIENCE_SECONDS = 3.0
+RETRY_SECONDS = 3.0
 
 
 async def read_tail(
@@ -25,6 +25,8 @@ async def read_tail(
         return b"".join([chunk async for chunk in chunks])
 
     try:
-        return (await call("read a file on a node", read, patience=PATIENCE_SECONDS)).decode(errors="replace")
+        return (await call("read a file on a node", read, retry_timeout=RETRY_SECONDS)).decode(
+            errors="replace"
+        )
     except ServiceError:
         return ""

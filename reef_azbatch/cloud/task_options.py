@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from typing import Any
 
 from reef_azbatch.cloud.sdk import models
@@ -100,3 +101,19 @@ def _user(name: str | None) -> models.UserIdentity | None:
             auto_user=models.AutoUserSpecification(scope="task", elevation_level="nonadmin")
         )
     return models.UserIdentity(username=name)
+
+
+def head_task(environment: Environment, task_id: str, command: TaskCommand) -> models.BatchJobManagerTask:
+    return models.BatchJobManagerTask(
+        id=task_id,
+        **task_fields(environment, command),
+        application_package_references=packages(environment),
+        constraints=models.BatchTaskConstraints(
+            retention_time=timedelta(seconds=environment.task_retention), max_task_retry_count=0
+        ),
+        required_slots=1,
+        kill_job_on_completion=True,
+        # By default it would take a whole node, and might be evicted.
+        run_exclusive=False,
+        allow_low_priority_node=False,
+    )

@@ -1,7 +1,6 @@
 """Looks at the user's own blobs, in any account. Nothing here reads their content, writes or deletes."""
 
 import contextlib
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +13,7 @@ from reef_azbatch.cloud.blob_urls import BlobUrl
 from reef_azbatch.cloud.blobs import Blobs
 from reef_azbatch.cloud.calls import call, client_options, persist
 from reef_azbatch.errors import ServiceError
+from reef_azbatch.protocol.redaction import redact
 from reef_azbatch.settings import Settings
 
 T = TypeVar("T")
@@ -74,17 +74,17 @@ class UserBlobs:
 
         async def attempt() -> T:
             try:
-                return await call(f"{verb} {url}", operation, patience=0)
+                return await call(f"{verb} {url}", operation, retry_timeout=0)
             except ServiceError as error:
                 if refusal := _explain(error, verb, url, own=own):
                     raise ServiceError(refusal, error.status, error.code) from None
                 # A network error can quote the whole URL, and `persist` logs it.
-                error.args = (re.sub(r"\?\S+", "", str(error)), *error.args[1:])
+                error.args = (redact(str(error)), *error.args[1:])
                 raise
 
         # Another account that does not answer is more likely misspelt than down.
-        patience = self._settings.orphan_timeout if own else self._settings.service_timeout
-        return await persist(attempt, patience=patience)
+        retry_timeout = self._settings.orphan_timeout if own else self._settings.service_timeout
+        return await persist(attempt, retry_timeout=retry_timeout)
 
 
 def _explain(error: ServiceError, verb: str, url: BlobUrl, *, own: bool) -> str | None:

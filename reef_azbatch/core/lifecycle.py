@@ -32,7 +32,7 @@ def allocate(
     record.phase = Phase.ALLOCATED
     record.idle_since = state.now
     state.pools[record.pool].stop_waiting_for(record)
-    yield from tell(notices.Allocated(record.id, record.node, rank, peers))
+    yield from tell(notices.Allocated(record.id, record.task_id, record.node, rank, peers))
     if record.eviction_at is not None:
         yield from tell(notices.EvictionNotice(record.id, max(0.0, record.eviction_at - state.now)))
 

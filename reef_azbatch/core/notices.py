@@ -3,7 +3,7 @@
 A container's last notice is exactly one of Released, Lost and AllocationFailed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
@@ -98,6 +98,7 @@ class Exit:
     outputs: Path | None = None  # The folder with the declared outputs, if any came back.
     output_errors: tuple[str, ...] = ()
     outputs_url: str | None = None  # With `outputs_to`, the process's own prefix there, without any SAS.
+    collect_errno: int | None = field(default=None, repr=False)  # Why the driver's disk refused the outputs.
 
     @property
     def ok(self) -> bool:
@@ -128,6 +129,7 @@ class Waiting:
 @dataclass(frozen=True)
 class Allocated:
     container_id: str
+    task_id: str
     node: Node
     rank: int | None = None
     peers: tuple[Node, ...] = ()

@@ -8,11 +8,11 @@ from pathlib import PurePosixPath
 from reef_azbatch.cloud.blob_urls import BlobUrl, is_plain_path
 from reef_azbatch.cloud.blobs import Blobs
 from reef_azbatch.cloud.user_blobs import Found, UserBlobs
-from reef_azbatch.driver.file_scan import COPY_BYTES, MAX_CLOUD_BLOBS, Remote
 from reef_azbatch.driver.launch_spec import LaunchSpec
 from reef_azbatch.errors import LaunchError, ServiceError
 from reef_azbatch.protocol import shim_pb2 as wire
 from reef_azbatch.settings import Settings
+from reef_azbatch.storage.file_scan import COPY_BYTES, MAX_CLOUD_BLOBS, Remote
 
 PARALLEL_LOOKS = 16
 FILE_MODE = 0o644

@@ -5,20 +5,20 @@ import logging
 import os
 import secrets
 import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
-from reef_azbatch.cloud.blobs import Blob, Blobs, output_blob
+from reef_azbatch.cloud.blobs import Blob, Blobs
 from reef_azbatch.core.notices import Exit
-from reef_azbatch.driver.collected_notes import add_note
-from reef_azbatch.driver.folder_contents import FORMAT_FILE as FORMAT_FILE
 from reef_azbatch.driver.launch_spec import LaunchSpec
 from reef_azbatch.driver.loop.job_loop import first_of
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol import archive
 from reef_azbatch.settings import DriverSpec, submitted
+from reef_azbatch.storage.collected_notes import add_note
+from reef_azbatch.storage.content import download_archive
+from reef_azbatch.storage.folder_contents import FORMAT_FILE
+from reef_azbatch.storage.layout import output_blob, saved_blob
 
 log = logging.getLogger(__name__)
 
@@ -54,19 +54,37 @@ class Collector:
                 f"The outputs were not collected ({why}). They remain in storage, as the tar file {blob}."
             )
             log.warning("Process %s: %s", process_id, message)
-            return replace(exited, output_errors=(*exited.output_errors, message))
+            number = error.errno if isinstance(error, OSError) else None
+            return replace(exited, output_errors=(*exited.output_errors, message), collect_errno=number)
         if self._runner_folder:
             await add_note(self._runner_folder, process_id, blob.name, folder)
         else:
-            await self._blobs.discard(blob, patience=self._blobs.account.service_timeout)
+            await self._blobs.discard(blob, retry_timeout=self._blobs.account.service_timeout)
         return replace(exited, outputs=folder)
+
+    async def collect_saved(self, process_id: str, *, needed: bool) -> Path | None:
+        """What a process's node last saved of it, if that is `needed` because its outputs never came."""
+        blob, folder = saved_blob(self._job_id, process_id), self._folder / f"{process_id}.saved"
+
+        async def fetch() -> Path | None:
+            size = await self._blobs.size(blob) if needed else None
+            found = await self._fetch(blob, size, None, folder, folder) if size else None
+            await self._blobs.discard(blob, retry_timeout=0)
+            return found
+
+        await first_of(fetching := asyncio.create_task(fetch()), self._given_up)
+        try:
+            return None if fetching.cancel() else fetching.result()
+        except (ServiceError, OSError, archive.UnsafeArchive) as error:
+            log.warning("What process %s last saved remains in storage, as %s. %s", process_id, blob, error)
+            return None
 
     def give_up(self) -> None:
         """Leave in storage whatever has not been collected."""
         if not self._given_up.done():
             self._given_up.set_result(None)
 
-    async def _fetch(self, blob: Blob, size: int, sha256: str, folder: Path, spare: Path) -> Path:
+    async def _fetch(self, blob: Blob, size: int, sha256: str | None, folder: Path, spare: Path) -> Path:
         async with self._turns:
             self._folder.mkdir(parents=True, exist_ok=True)
             marker = self._folder / FORMAT_FILE
@@ -74,24 +92,21 @@ class Collector:
                 not marker.exists() or not marker.stat().st_size
             ):  # Rewriting it on a full disk would empty it.
                 marker.write_text(f"{FORMAT_VERSION}\n")
-            with tempfile.TemporaryFile(dir=self._folder) as tar:
-                if await self._blobs.download(blob, size, tar.write) != sha256:
-                    raise ServiceError("their checksum is not the one that the node reported")
-                return await asyncio.to_thread(_unpack_whole, tar, folder, spare)
+            partial = folder.with_name(f".partial-{secrets.token_hex(4)}")
+            partial.mkdir()
+            try:
+                await download_archive(self._blobs, blob, size, partial, sha256, replace=False)
+                return _rename(partial, folder, spare)
+            finally:
+                if partial.exists():
+                    await asyncio.to_thread(shutil.rmtree, partial, ignore_errors=True)
 
 
-def _unpack_whole(tar: IO[bytes], folder: Path, spare: Path) -> Path:
+def _rename(partial: Path, folder: Path, spare: Path) -> Path:
     """Returns where the files are: in `spare`, if `folder` holds something already."""
-    partial = folder.with_name(f".partial-{secrets.token_hex(4)}")
-    partial.mkdir()
     try:
-        tar.seek(0)
-        archive.unpack(tar, partial, replace=False)
-        try:
-            return partial.rename(folder)
-        except OSError:
-            if not os.path.lexists(folder):
-                raise
-            return partial.rename(spare)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        return partial.rename(folder)
+    except OSError:
+        if not os.path.lexists(folder):
+            raise
+        return partial.rename(spare)

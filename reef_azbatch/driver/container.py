@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from reef_azbatch import forks
 from reef_azbatch.core import notices
 from reef_azbatch.core.inputs import CancelAsked, LaunchAsked, ReleaseAsked
 from reef_azbatch.core.notices import Node
@@ -14,7 +15,6 @@ from reef_azbatch.core.processes import with_late_launches
 from reef_azbatch.core.sizes import Size
 from reef_azbatch.driver import events
 from reef_azbatch.driver.event_queue import EventQueue
-from reef_azbatch.driver.file_scan import Files, Scanned
 from reef_azbatch.driver.launch_spec import (
     Command,
     LaunchOptions,
@@ -22,9 +22,9 @@ from reef_azbatch.driver.launch_spec import (
     check_environment,
     check_launch,
 )
-from reef_azbatch.driver.loop import forks
 from reef_azbatch.driver.process import Process
 from reef_azbatch.errors import ContainerLost, ContainerUnavailable
+from reef_azbatch.storage.file_scan import Files, Scanned
 from reef_azbatch.units import parse_seconds
 
 if TYPE_CHECKING:
@@ -63,13 +63,14 @@ class Container:
     """A share of a node, held by one Batch task. Usable from any thread.
 
     Attributes:
-        id: It never changes. Its task has the same id, unless a forming gang had to replace the task.
+        id: It never changes.
+        task_id: The same, unless its gang had to replace its task while it formed.
         rank: Its place in its gang, from 0, once it is allocated. Ranks on one node are adjacent.
         peers: The node of each member of its gang, by rank and with its own. Otherwise empty.
     """
 
     def __init__(self, id: str, request: Request, size: Size) -> None:
-        self.id = id
+        self.id = self.task_id = id
         self.request = request
         self.cores, self.memory, self.gpus = size.cores, size.memory, size.gpus
         self.rank: int | None = None
@@ -112,6 +113,7 @@ class Container:
             outputs: Patterns for the files to bring back, however the process ends.
             outputs_to: A Blob prefix that the node stores them under instead; see `Exited.outputs_url`.
             output_folder: Their folder's name, under the job's results; by default the process's id.
+            save_folder: A folder that the node stores whenever it has changed, in case the node is lost.
             timeout: Seconds after which the process is stopped.
             silence_timeout: Seconds without output after which the process is stopped.
             grace: Seconds between SIGTERM and SIGKILL; by default the setting `stop_grace`.
@@ -172,8 +174,8 @@ class Container:
     def _event(self, notice: notices.ContainerNotice) -> events.Event:
         """The event for one of this container's notices, with its handles brought up to date."""
         match notice:
-            case notices.Allocated(_, node, rank, peers):
-                self._node, self.rank, self.peers = node, rank, peers
+            case notices.Allocated(_, task_id, node, rank, peers):
+                self.task_id, self._node, self.rank, self.peers = task_id, node, rank, peers
                 return events.Allocated(self, node)
             case notices.Started(_, process_id, pid, folder):
                 return events.Started(self, self._processes[process_id], pid, folder)

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from reef_azbatch.driver import fatal_signals
 from reef_azbatch.driver.event_queue import Dispatcher
-from reef_azbatch.driver.file_scan import Piece
 from reef_azbatch.driver.loop.monitor import Monitor, Nothing
 from reef_azbatch.emulator.launcher import EmulatorError, EmulatorProcess
 from reef_azbatch.errors import JobEnded, ReefError
 from reef_azbatch.settings import OUTPUTS_CONTAINER, Settings
+from reef_azbatch.storage.file_scan import Piece
 
 if TYPE_CHECKING:
     from reef_azbatch.driver.lifetime import OpenJob

@@ -10,12 +10,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypedDict
 
 from reef_azbatch.cloud.blob_urls import BlobUrl, parse_blob_url
-from reef_azbatch.driver.file_scan import Files, Piece, Scanned, scan
 from reef_azbatch.driver.link.channel import Channel
 from reef_azbatch.driver.output import Output
 from reef_azbatch.errors import BadInput
 from reef_azbatch.journal.meter import Meter
 from reef_azbatch.settings import INPUTS_CONTAINER, OUTPUTS_CONTAINER, Settings
+from reef_azbatch.storage.file_scan import Files, Piece, Scanned, scan
 from reef_azbatch.units import MIB, format_size, parse_limit, parse_seconds
 
 MAX_COMMAND_BYTES = 1 * MIB
@@ -40,6 +40,7 @@ class LaunchOptions(TypedDict, total=False):
     outputs: Iterable[str]
     outputs_to: str | None
     output_folder: str | None
+    save_folder: str | None
     timeout: float | str | None
     silence_timeout: float | str | None
     grace: float | str | None
@@ -58,6 +59,7 @@ class LaunchSpec:
     outputs: tuple[str, ...]
     outputs_to: BlobUrl | None
     output_folder: str | None
+    save_folder: str | None
     timeout: float
     silence_timeout: float
     grace: float
@@ -84,7 +86,7 @@ def check_launch(command: Command, options: LaunchOptions, settings: Settings) -
             f"channel is for the link that an Evaluator makes, and cannot be a {type(channel).__name__}. "
             "Leave it out, and give the process its input in config or files."
         )
-    outputs_to = _check_outputs_to(options.get("outputs_to"))
+    outputs_to, saved = _check_outputs_to(options.get("outputs_to")), options.get("save_folder")
     outputs = check_outputs(options.get("outputs") or (), None if outputs_to else settings.results_dir)
     if outputs_to and not outputs:
         raise BadInput("outputs_to is given, but no outputs. Say which files to store, such as 'out/*.csv'.")
@@ -95,6 +97,7 @@ def check_launch(command: Command, options: LaunchOptions, settings: Settings) -
         outputs=outputs,
         outputs_to=outputs_to,
         output_folder=_check_folder_name(options.get("output_folder")),
+        save_folder=None if saved is None else check_inner_folder(saved, "save_folder"),
         timeout=parse_limit(options.get("timeout"), "timeout"),
         silence_timeout=parse_limit(options.get("silence_timeout"), "silence_timeout"),
         grace=settings.stop_grace if grace is None else parse_seconds(grace, "grace", zero=True),
@@ -177,6 +180,13 @@ def check_outputs(outputs: Iterable[str], results_dir: Path | None) -> tuple[str
                 "can write to. Change the setting results_dir."
             )
     return patterns
+
+
+def check_inner_folder(name: object, what: str) -> str:
+    parts = name.rstrip("/").split("/") if isinstance(name, str) else [""]
+    if any(part in ("", ".", "..") or set(part) & set("*?[\\\0") for part in parts):
+        raise BadInput(f"{what} must name a folder inside the working folder, such as 'ckpt', not {name!r}.")
+    return "/".join(parts)
 
 
 def _check_outputs_to(value: str | None) -> BlobUrl | None:

@@ -22,7 +22,6 @@ from reef_azbatch.core.machine import Machine
 from reef_azbatch.core.state import PoolTerms, Rules
 from reef_azbatch.driver.batch.job_keeper import JobKeeper
 from reef_azbatch.driver.batch.pool_driver import PoolDriver
-from reef_azbatch.driver.bootstrap import Bootstrap
 from reef_azbatch.driver.collector import Collector
 from reef_azbatch.driver.event_queue import Dispatcher
 from reef_azbatch.driver.link.network import Network
@@ -35,6 +34,7 @@ from reef_azbatch.driver.loop.job_loop import JobLoop, first_of, wait_until
 from reef_azbatch.driver.output_router import OutputRouter
 from reef_azbatch.driver.runtime import Runtime
 from reef_azbatch.driver.stager import JobFiles, Stager
+from reef_azbatch.environment.bootstrap import Bootstrap
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.journal.writer import Journal
 from reef_azbatch.settings import Account, Environment, Settings, Timeouts
@@ -103,7 +103,7 @@ async def _open(
     stack.push_async_callback((loop := JobLoop()).close)
     stack.callback((router := OutputRouter()).close)
 
-    await blobs.prepare(patience=settings.service_timeout)
+    await blobs.prepare(retry_timeout=settings.service_timeout)
     loop.spawn(blobs.signer.keep_fresh())
     bootstrap = Bootstrap(settings, blobs)
     await bootstrap.prepare()

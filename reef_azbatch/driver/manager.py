@@ -12,23 +12,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from reef_azbatch import forks
 from reef_azbatch.cloud.sdk_version import check_sdk_version
 from reef_azbatch.core.inputs import Requested
 from reef_azbatch.driver import exit_hooks
 from reef_azbatch.driver.container import Container, Request
 from reef_azbatch.driver.event_queue import Dispatcher, EventQueue, Promise
 from reef_azbatch.driver.events import Event, TimerFired
-from reef_azbatch.driver.file_scan import Files, Remote, Scanned, scan
 from reef_azbatch.driver.job_thread import JobThread
 from reef_azbatch.driver.launch_spec import Command, LaunchOptions, check_environment
 from reef_azbatch.driver.link.network import Network
-from reef_azbatch.driver.loop import forks
 from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.process import Process
 from reef_azbatch.driver.request_checks import MAX_GANG_SIZE, check_gang
 from reef_azbatch.driver.subscription import Subscription
 from reef_azbatch.errors import BadInput, JobEnded, ReefError, RequestTooLarge
 from reef_azbatch.settings import Settings, submitted
+from reef_azbatch.storage.file_scan import Files, Remote, Scanned, scan
 from reef_azbatch.units import parse_count, parse_limit, parse_seconds, parse_size
 
 if TYPE_CHECKING:

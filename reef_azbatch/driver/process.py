@@ -6,6 +6,7 @@ import math
 import signal as signals
 from collections.abc import Generator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from reef_azbatch.core.inputs import SignalAsked, StopAsked
@@ -24,6 +25,9 @@ class Process:
     """It ends in exactly one `Exited` or `LaunchFailed`, or is listed in its container's `Lost`.
 
     Every method may be called from any thread, and none needs anyone to be reading events.
+
+    Attributes:
+        saved: With `save_folder`, a folder with its last copy, if the process's outputs never came.
     """
 
     def __init__(self, id: str, container: Container, spec: LaunchSpec, max_output: int) -> None:
@@ -31,6 +35,7 @@ class Process:
         self.container = container
         self.command = spec.command
         self.tag = spec.tag
+        self.saved: Path | None = None
         self._spec = spec
         self._post = container.request._post
         self._spool = Spool(max_output)

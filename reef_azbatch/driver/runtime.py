@@ -107,6 +107,11 @@ class Runtime:
         try:
             if exit and effect.stored:
                 exit = await self.collector.collect(process.id, process._spec, exit, *effect.stored)
+            if process._spec.save_folder:
+                needed = exit is None or (
+                    bool(exit.output_errors) and not exit.outputs and not exit.finished_with_zero
+                )
+                process.saved = await self.collector.collect_saved(process.id, needed=needed)
             errors = await self.router.flush(process)
         finally:
             if exit and (exit := replace(exit, output_errors=exit.output_errors + errors)).output_errors:

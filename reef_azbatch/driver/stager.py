@@ -10,9 +10,8 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Generic, TypeVar
 
-from reef_azbatch.cloud.blobs import REFRESH_SECONDS, Blobs, ContentChanged, input_blob, output_blob
+from reef_azbatch.cloud.blobs import REFRESH_SECONDS, Blobs, ContentChanged
 from reef_azbatch.driver.cloud_data import CloudData
-from reef_azbatch.driver.file_scan import Entry, LocalPiece, LoneFile, Pack, Piece, Remote, Snapshot
 from reef_azbatch.driver.launch_spec import LaunchSpec, encode
 from reef_azbatch.driver.link.grants import READ, WRITE, WRITE_AND_CHECK, Grant, Grants
 from reef_azbatch.errors import LaunchError, ServiceError
@@ -20,7 +19,10 @@ from reef_azbatch.protocol import archive
 from reef_azbatch.protocol import shim_pb2 as wire
 from reef_azbatch.protocol.contract import MAX_MESSAGE_BYTES
 from reef_azbatch.settings import Settings
-from reef_azbatch.units import MIB, format_size
+from reef_azbatch.storage.content import store_input
+from reef_azbatch.storage.file_scan import Entry, LocalPiece, LoneFile, Pack, Piece, Remote, Snapshot
+from reef_azbatch.storage.layout import input_blob, output_blob, saved_blob
+from reef_azbatch.units import format_size
 
 T = TypeVar("T")
 
@@ -122,6 +124,10 @@ class Stager:
         if spec.outputs:
             launch.output_blob = str(tar := output_blob(self._job_id, process_id, spec.output_folder))
             grants.append(Grant(tar, WRITE))
+        if spec.save_folder:
+            saved = saved_blob(self._job_id, process_id)
+            launch.save_folder, launch.save_blob = encode(spec.save_folder), str(saved)
+            grants.append(Grant(saved, WRITE))
         if launch.ByteSize() > MAX_MESSAGE_BYTES:
             raise LaunchError(
                 f"The launch's command, environment, config and file names are past the limit of "
@@ -178,17 +184,10 @@ class Stager:
         return staged
 
     async def _upload(self, piece: LocalPiece, content: IO[bytes], size: int, sha256: str) -> None:
-        blob = input_blob(sha256)
-        if await self._blobs.reuse(blob, size):
-            return
         try:
-            await self._blobs.upload(blob, content, size, sha256)
+            await store_input(self._blobs, content, (size, sha256))
         except ContentChanged:
             raise _changed(_entries(piece)[0]) from None
-        except ServiceError:
-            # Another driver's commit of the same content discards our blocks.
-            if await self._blobs.size(blob) != size:
-                raise
 
 
 _KEEP_STILL = "Leave a launch's files as they are until it has started."
@@ -223,16 +222,11 @@ def _read(piece: LocalPiece) -> tuple[IO[bytes], int, str]:
         content = io.BytesIO()
         archive.pack([(entry.name, entry.source) for entry in piece.entries], content)
     try:
-        content.seek(0)
-        digest = hashlib.sha256()
-        while block := content.read(MIB):
-            digest.update(block)
+        size, sha256 = archive.measure(content)
         for entry in _entries(piece):
             if Entry.of(entry.name, entry.source) != entry:
                 raise _changed(entry)
-        size = content.tell()
-        content.seek(0)
     except BaseException:
         content.close()
         raise
-    return content, size, digest.hexdigest()
+    return content, size, sha256

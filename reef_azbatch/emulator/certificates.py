@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from .times import now
+from reef_azbatch.emulator.common.times import now
 
 _PEM = serialization.Encoding.PEM
 _AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Batch emulator authority")])

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,25 +11,25 @@ from typing import Any
 import psutil
 from aiohttp import web
 
-from . import batch_operations, blob_routes, bodies, wire
-from .account import CONTROL_PREFIX, Account
-from .blob_store import BlobStore
-from .checks import flag
-from .endpoints import Endpoints
-from .entra import Entra
-from .errors import ServiceError
-from .faults import Faults
-from .gate import RequestLog
-from .images import IMAGES, image_name
-from .jobs import Jobs
-from .links import Links
-from .metadata import MetadataService
-from .model import Json, State
-from .pools import Pools
-from .ready_pools import ready_pool
-from .runs import Runner
-from .scheduler import Scheduler
-from .signing import same_secret
+from reef_azbatch.emulator.batch import bodies, wire
+from reef_azbatch.emulator.batch import operations as batch_operations
+from reef_azbatch.emulator.batch.images import DEFAULT_IMAGE, DOCKER_IMAGE, IMAGES, WINDOWS_IMAGE, image_name
+from reef_azbatch.emulator.batch.jobs import Jobs
+from reef_azbatch.emulator.batch.pools import Pools
+from reef_azbatch.emulator.batch.scheduler import Scheduler
+from reef_azbatch.emulator.blob import routes as blob_routes
+from reef_azbatch.emulator.blob.store import BlobStore
+from reef_azbatch.emulator.common.account import CONTROL_PREFIX, Account
+from reef_azbatch.emulator.common.checks import flag
+from reef_azbatch.emulator.common.errors import ServiceError
+from reef_azbatch.emulator.common.faults import Faults
+from reef_azbatch.emulator.common.gate import RequestLog
+from reef_azbatch.emulator.common.signing import Entra, same_secret
+from reef_azbatch.emulator.nodes.endpoints import Endpoints
+from reef_azbatch.emulator.nodes.metadata import MetadataService
+from reef_azbatch.emulator.nodes.model import Json, State
+from reef_azbatch.emulator.nodes.relay import Links
+from reef_azbatch.emulator.nodes.runs import Runner
 
 _TARGETS = {
     "batch",
@@ -43,6 +44,8 @@ _IMMEDIATE_FAULTS = frozenset(
     terminate_task delete_task terminate_job delete_job delete_pool corrupt_blob cut_links
     cut_endpoints retire_image""".split()  # noqa: SIM905
 )
+_FIRST_FRONTEND_PORT = 20_000  # Below the ports that the system gives to outgoing connections.
+_PORTS_PER_ENDPOINT = 1000
 
 
 @dataclass
@@ -305,3 +308,62 @@ def _command_line(process: psutil.Process) -> str:
         return " ".join(process.cmdline())
     except psutil.Error:
         return ""
+
+
+def ready_pool(
+    pool_id: str,
+    nodes: int,
+    vm_size: str,
+    slots: int,
+    spot: bool,
+    start_task: str | None,
+    dedicated_nodes: int,
+    inter_node: bool,
+    inbound: dict[str, int] | None,
+    identity: bool,
+    windows: bool,
+    docker: bool,
+) -> Json:
+    image = WINDOWS_IMAGE if windows else DOCKER_IMAGE if docker else DEFAULT_IMAGE
+    machine = {name: image[name] for name in ("imageReference", "nodeAgentSKUId")}
+    if docker:
+        machine["containerConfiguration"] = {"type": "dockerCompatible"}
+    body = {
+        "id": pool_id,
+        "vmSize": vm_size,
+        "taskSlotsPerNode": slots,
+        "targetDedicatedNodes": dedicated_nodes + (0 if spot else nodes),
+        "targetLowPriorityNodes": nodes if spot else 0,
+        "virtualMachineConfiguration": machine,
+        "enableInterNodeCommunication": inter_node,
+        "networkConfiguration": _network(inbound) if inbound else None,
+        "startTask": None if start_task is None else {"commandLine": start_task},
+    }
+    spec: Json = bodies.POOL("pool", body)
+    if identity:  # After the check, which refuses it as Batch's data plane does.
+        spec["identity"] = _identity(pool_id)
+    return spec
+
+
+def _network(inbound: dict[str, int]) -> Json:
+    nat_pools = [
+        {
+            "name": name,
+            "protocol": "tcp",
+            "backendPort": port,
+            "frontendPortRangeStart": _FIRST_FRONTEND_PORT + index * _PORTS_PER_ENDPOINT,
+            "frontendPortRangeEnd": _FIRST_FRONTEND_PORT + (index + 1) * _PORTS_PER_ENDPOINT - 1,
+        }
+        for index, (name, port) in enumerate(inbound.items())
+    ]
+    return {"endpointConfiguration": {"inboundNATPools": nat_pools}}
+
+
+def _identity(name: str) -> Json:
+    group = f"/subscriptions/{uuid.UUID(int=0)}/resourceGroups/emulator"
+    identity = {
+        "resourceId": f"{group}/providers/Microsoft.ManagedIdentity/userAssignedIdentities/{name}",
+        "clientId": str(uuid.uuid4()),
+        "principalId": str(uuid.uuid4()),
+    }
+    return {"type": "UserAssigned", "userAssignedIdentities": [identity]}

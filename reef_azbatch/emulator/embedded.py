@@ -7,8 +7,8 @@ import os
 import traceback
 from dataclasses import asdict
 
-from .launcher import READY
-from .server import running, stop_on_signals
+from reef_azbatch.emulator.launcher import READY
+from reef_azbatch.emulator.server import running, stop_on_signals
 
 _PARENT_CHECK_SECONDS = 0.2
 

@@ -5,9 +5,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from .disk import remove_tree, rescue_blobs
-from .interpreter import module_command
-from .processes import Origin, kill_all
+from reef_azbatch.emulator.blob.disk import remove_tree, rescue_blobs
+from reef_azbatch.emulator.launcher import module_command
+from reef_azbatch.emulator.nodes.processes import Origin, kill_all
 
 
 def start_janitor(root: Path, keep_container: str | None) -> "subprocess.Popen[bytes]":

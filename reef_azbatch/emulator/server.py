@@ -13,28 +13,27 @@ from pathlib import Path
 
 from aiohttp import web
 
-from .account import Account, EmulatorError
-from .admission import Admission
-from .applications import Applications
-from .batch_routes import BatchRoutes
-from .blob_routes import BlobRoutes
-from .blob_store import BlobStore
-from .control_routes import ControlRoutes
-from .endpoints import Endpoints
-from .entra import Entra
-from .faults import Faults
-from .gate import Gate, Handler, RequestLog
-from .janitor import clear_away, start_janitor
-from .jobs import Jobs
-from .links import Links
-from .metadata import MetadataService
-from .model import State
-from .pools import Pools
-from .processes import Processes
-from .runs import Runner
-from .scheduler import Scheduler
-from .signing import BlobKeys
-from .transfers import Transfers
+from reef_azbatch.emulator.batch.admission import Admission
+from reef_azbatch.emulator.batch.jobs import Jobs
+from reef_azbatch.emulator.batch.pools import Pools
+from reef_azbatch.emulator.batch.routes import BatchRoutes
+from reef_azbatch.emulator.batch.scheduler import Scheduler
+from reef_azbatch.emulator.blob.routes import BlobRoutes
+from reef_azbatch.emulator.blob.store import BlobStore
+from reef_azbatch.emulator.common.account import Account, EmulatorError
+from reef_azbatch.emulator.common.faults import Faults
+from reef_azbatch.emulator.common.gate import Gate, Handler, RequestLog
+from reef_azbatch.emulator.common.signing import BlobKeys, Entra
+from reef_azbatch.emulator.control_routes import ControlRoutes
+from reef_azbatch.emulator.janitor import clear_away, start_janitor
+from reef_azbatch.emulator.nodes.applications import Applications
+from reef_azbatch.emulator.nodes.endpoints import Endpoints
+from reef_azbatch.emulator.nodes.metadata import MetadataService
+from reef_azbatch.emulator.nodes.model import State
+from reef_azbatch.emulator.nodes.processes import Processes
+from reef_azbatch.emulator.nodes.relay import Links
+from reef_azbatch.emulator.nodes.runs import Runner
+from reef_azbatch.emulator.nodes.transfers import Transfers
 
 _BATCH_ACCOUNT = "emulator"
 _STORAGE_ACCOUNT = "emulatorstorage"
@@ -88,7 +87,7 @@ async def running(
 
         context, ca_file, plain_listener = None, None, listener
         if tls:
-            from .certificates import server_context
+            from reef_azbatch.emulator.certificates import server_context
 
             ca_file = str(root / "ca.pem")
             context = server_context(Path(ca_file))

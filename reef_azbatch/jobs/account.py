@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from reef_azbatch.cloud.account import open_account
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.blobs import Blobs
+from reef_azbatch.cloud.credentials import Tokens
 from reef_azbatch.cloud.inventory import Inventory
 from reef_azbatch.cloud.jobs import JobIdentity, Jobs
 from reef_azbatch.cloud.pools import Pools
-from reef_azbatch.cloud.shelves import Shelves
 from reef_azbatch.cloud.tasks import Tasks
 from reef_azbatch.errors import BadInput, PassingError, SettingsError
 from reef_azbatch.settings import Settings
@@ -27,15 +26,15 @@ _SLICE_SECONDS = 0.2
 
 
 class Account:
-    def __init__(self, settings: Settings, batch: Batch, blobs: Blobs, *, patience: float) -> None:
+    def __init__(self, settings: Settings, batch: Batch, blobs: Blobs, *, retry_timeout: float) -> None:
         self.settings = settings
         self.host = urlsplit(settings.endpoint or "").netloc.lower()
         self.batch = batch
         self.blobs = blobs
-        self.patience = patience
+        self.retry_timeout = retry_timeout
         self.pools = Pools(batch)
-        self.inventory = Inventory(batch, patience=patience)
-        self.shelves = Shelves(blobs, settings, patience=patience)
+        self.inventory = Inventory(batch, retry_timeout=retry_timeout)
+        blobs.look_timeout = retry_timeout
 
     def job(self, job_id: str) -> Jobs:
         return Jobs(self.batch, JobIdentity(job_id), self.settings)
@@ -46,17 +45,20 @@ class Account:
     async def soon(self, call: Awaitable[T]) -> T:
         """Bounds a call that was made for a driver, which would try for ever."""
         try:
-            return await asyncio.wait_for(call, self.patience + 1)
+            return await asyncio.wait_for(call, self.retry_timeout + 1)
         except asyncio.TimeoutError:
             raise PassingError(
-                f"Azure did not answer within {self.patience:g} s. Try again, or raise service_timeout."
+                f"Azure did not answer within {self.retry_timeout:g} s. Try again, or raise service_timeout."
             ) from None
 
 
 @contextlib.asynccontextmanager
-async def opened(settings: Settings, *, patience: float) -> AsyncIterator[Account]:
-    async with open_account(settings) as (batch, blobs):
-        yield Account(settings, batch, blobs, patience=patience)
+async def opened(settings: Settings, *, retry_timeout: float) -> AsyncIterator[Account]:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback((tokens := Tokens(settings)).close)
+        stack.push_async_callback((blobs := Blobs(settings, settings, tokens)).close)
+        stack.push_async_callback((batch := Batch(settings, tokens)).close)
+        yield Account(settings, batch, blobs, retry_timeout=retry_timeout)
 
 
 def lasting(settings: Settings | None, *, runs_work: bool = False) -> Settings:
@@ -77,11 +79,11 @@ def lasting(settings: Settings | None, *, runs_work: bool = False) -> Settings:
 
 @dataclass(frozen=True)
 class Connection:
-    _account: Account
+    account: Account
     _loop: asyncio.AbstractEventLoop
 
     def run(self, work: Callable[[Account], Awaitable[T]]) -> T:
-        return _wait(self._loop, lambda: work(self._account))
+        return _wait(self._loop, lambda: work(self.account))
 
 
 @contextlib.contextmanager
@@ -101,7 +103,7 @@ def connect(settings: Settings) -> Iterator[Connection]:
         await stack.aclose()
 
     try:
-        opening = opened(settings, patience=settings.service_timeout)
+        opening = opened(settings, retry_timeout=settings.service_timeout)
         yield Connection(_wait(loop, lambda: stack.enter_async_context(opening)), loop)
     finally:
         # An abandoned `logs` may be closed at exit, when the thread no longer runs.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from reef_azbatch.cloud.blobs import Blob, input_blob
+from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.cloud.placement import Head, choose_head, choose_placement
 from reef_azbatch.core.notices import WaitReason
 from reef_azbatch.driver.container import Container
@@ -19,6 +19,7 @@ from reef_azbatch.errors import AllocationError, BadInput, ReefError, ServiceErr
 from reef_azbatch.jobs.account import Account, run
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import is_loopback, split_address
+from reef_azbatch.storage.layout import input_blob
 from reef_azbatch.units import counted
 
 _REMEDIES = {
@@ -192,16 +193,16 @@ class _Checks:
 
 
 async def _try_storage(account: Account) -> str:
-    await account.blobs.prepare(patience=account.patience)
+    await account.blobs.prepare(retry_timeout=account.retry_timeout)
     # Named as a staged input is, so that `clean` takes one that is left behind.
     probe: Blob = input_blob(secrets.token_hex(32))
     await account.soon(account.blobs.write(probe, b"probe"))
     try:
-        if await account.shelves.read_by_link(probe) != b"probe":
+        if await account.blobs.read_by_link(probe) != b"probe":
             raise ServiceError(f"{probe} came back changed.")
     finally:
-        await account.blobs.discard(probe, patience=account.patience)
-    return f"Wrote a blob at {account.shelves.url}, and read it through a signed link."
+        await account.blobs.discard(probe, retry_timeout=account.retry_timeout)
+    return f"Wrote a blob at {account.blobs.url}, and read it through a signed link."
 
 
 async def _try_pool(account: Account) -> str:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from reef_azbatch.cloud.blobs import LAYOUT, Blob, locator_blob
+from reef_azbatch.cloud.blobs import Blob, Listed
 from reef_azbatch.cloud.inventory import JobFacts
-from reef_azbatch.cloud.shelves import Listed
 from reef_azbatch.core.views import JobState, TaskState
 from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, lasting, run
 from reef_azbatch.jobs.diagnosis import why_ended
+from reef_azbatch.jobs.liveness import State, judge
 from reef_azbatch.jobs.records import Outcome, Records, Submission
-from reef_azbatch.jobs.standing import State, judge
 from reef_azbatch.settings import INPUTS_CONTAINER, Settings
+from reef_azbatch.storage.layout import LAYOUT, locator_blob
 from reef_azbatch.units import counted
 
 STALE_SECONDS = 7 * 86400.0
@@ -64,7 +64,7 @@ def clean(settings: Settings | None = None, *, dry_run: bool = False) -> Cleaned
 
 async def _clean(dry_run: bool, account: Account) -> Cleaned:
     # Blobs first: any job that needs one of them is then in the list of jobs, or touches it again.
-    staged = await account.shelves.under(Blob(INPUTS_CONTAINER, f"{LAYOUT}/"))
+    staged = await account.blobs.under(Blob(INPUTS_CONTAINER, f"{LAYOUT}/"))
     removals = Cleaned()
     dead: set[str] = set()
     kept: dict[str, JobFacts] = {}
@@ -122,7 +122,7 @@ async def _clean_job(account: Account, job: JobFacts, reason: str, dry_run: bool
     if job.view.is_over and (not job.completed or job.view.state is JobState.DELETED):
         return []  # Batch is at it.
     pool_id = job.pool_id if job.owns_pool else None
-    if pool_id and await account.pools.read(pool_id, patience=account.patience) is None:
+    if pool_id and await account.pools.read(pool_id, retry_timeout=account.retry_timeout) is None:
         pool_id = None
     if job.view.is_over and not job.view.lease_expired and not pool_id:
         tasks = await account.soon(account.tasks(job.id).unfinished(lambda _: None))
@@ -132,7 +132,7 @@ async def _clean_job(account: Account, job: JobFacts, reason: str, dry_run: bool
         reason = f"It has ended with {counted(queued, 'queued task')}, which can keep a pool from shrinking."
     if not dry_run:
         if not job.view.is_over:
-            await account.job(job.id).terminate(patience=account.patience, reason=END_REASON)
+            await account.job(job.id).terminate(retry_timeout=account.retry_timeout, reason=END_REASON)
         if records.SUBMITTED_KEY in job.metadata:
             await _keep_ending(account, job, reason)
         await account.inventory.delete_job(job.id)
@@ -159,7 +159,7 @@ async def _clean_blob(
     account: Account, item: Listed, kind: Kind, reason: str, dry_run: bool
 ) -> list[Removal]:
     try:
-        gone = dry_run or await account.shelves.delete(item)
+        gone = dry_run or await account.blobs.delete(item)
     except ServiceError as error:
         return [Removal(kind, str(item.blob), reason, str(error))]
     return [Removal(kind, str(item.blob), reason)] if gone else []

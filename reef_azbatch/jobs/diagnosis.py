@@ -6,8 +6,8 @@ from reef_azbatch.cloud.inventory import JobFacts
 from reef_azbatch.core.views import JobState, NodeState, TaskView
 from reef_azbatch.core.waiting import ordinary_reason, pool_troubles
 from reef_azbatch.jobs.account import Account
+from reef_azbatch.jobs.liveness import describe_end
 from reef_azbatch.jobs.records import FAILURE, TASK_ID, Records
-from reef_azbatch.jobs.standing import describe_end
 
 
 async def why_waiting(account: Account, job: JobFacts) -> str:
@@ -17,7 +17,7 @@ async def why_waiting(account: Account, job: JobFacts) -> str:
     if job.view.state is JobState.DISABLED:
         return f"The job is disabled. To go on: az batch job enable --job-id {job.id}"
     pools, pool_id = account.pools, job.pool_id
-    pool = await pools.read(pool_id, patience=account.patience) if pool_id else None
+    pool = await pools.read(pool_id, retry_timeout=account.retry_timeout) if pool_id else None
     if pool_id is None or pool is None:
         if job.owns_pool:
             return "The job's pool is not there yet."
@@ -35,7 +35,7 @@ async def is_stuck(account: Account, job: JobFacts) -> bool:
         return True
     if not job.owns_pool or job.pool_id is None:
         return False
-    pool = await account.pools.read(job.pool_id, patience=account.patience)
+    pool = await account.pools.read(job.pool_id, retry_timeout=account.retry_timeout)
     if pool is None or pool.view.resizing:
         return False
     if not (nodes := await account.pools.nodes(job.pool_id)):

@@ -1,32 +1,39 @@
 """Brings a job's stored outputs, and the files that its driver left, to a local folder."""
 
 import asyncio
+import contextlib
 import filecmp
+import json
 import logging
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from reef_azbatch.cloud.blobs import job_blob
-from reef_azbatch.cloud.shelves import Listed
+import xxhash
+
+from reef_azbatch.cloud.blobs import Listed
 from reef_azbatch.errors import BadInput, ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account
-from reef_azbatch.jobs.fetch_ledger import FetchLedger
+from reef_azbatch.jobs.liveness import State
 from reef_azbatch.jobs.records import Outcome, Records
-from reef_azbatch.jobs.standing import State
 from reef_azbatch.jobs.status import DriverState, read_status
 from reef_azbatch.protocol import archive
+from reef_azbatch.storage.content import download_archive
+from reef_azbatch.storage.layout import job_blob
+from reef_azbatch.units import MIB
 
 log = logging.getLogger(__name__)
 
 PARALLEL_DOWNLOADS = 8
 
 OnWritten = Callable[[Path], None] | None
+_FOLDER = ""  # In place of a checksum.
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,7 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
             "--delete, or wait for the job's end."
         )
     outcome = await Records(account, status.id).read(Outcome, records.OUTCOME)
-    stored = await account.shelves.under(job_blob(status.id, ""))
+    stored = await account.blobs.under(job_blob(status.id, ""))
     removed = set(outcome.removed if outcome else ())
     kept = [item for item in stored if item.blob.name not in removed]
     archives = _places(status.id, kept, outcome.places if outcome else {})
@@ -75,7 +82,7 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
         async with turns:
             try:
                 whole = await _download(account, item, sha256, target, place, note)
-                return whole and delete and await account.shelves.delete(item)
+                return whole and delete and await account.blobs.delete(item)
             except (ReefError, OSError, archive.UnsafeArchive) as error:
                 # A live driver deletes what it has collected.
                 if not (isinstance(error, ServiceError) and error.status == 404):
@@ -97,7 +104,7 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
                 errors.append(f"Cannot write to {folder}: {error.strerror}.")
     for item in stored:
         if delete and item.blob.name in removed:
-            deleted += await account.shelves.delete(item)
+            deleted += await account.blobs.delete(item)
     skipped = tuple(outcome.skipped if outcome else ())
     if status.driver in (DriverState.FAILED, DriverState.CANCELLED) and (not outcome or outcome.error):
         log.warning("Files of the driver's may be missing. %s", status.message)
@@ -131,12 +138,7 @@ async def _download(
     account: Account, item: Listed, sha256: str | None, target: "_Target", place: str, note: OnWritten
 ) -> bool:
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.folder) as unpacked:
-        with tempfile.TemporaryFile(dir=target.folder) as tar:
-            actual = await account.blobs.download(item.blob, item.size, tar.write)
-            if sha256 not in (None, actual):
-                raise ReefError("Its checksum is not the one that the node reported.")
-            tar.seek(0)
-            await asyncio.to_thread(archive.unpack, tar, Path(unpacked))
+        await download_archive(account.blobs, item.blob, item.size, Path(unpacked), sha256)
         return await asyncio.to_thread(target.merge, Path(unpacked), place, note)
 
 
@@ -182,3 +184,53 @@ class _Target:
             self.written.add(target)
             if note:
                 note(target)
+
+
+class FetchLedger:
+    def __init__(self, folder: Path, job_id: str) -> None:
+        self._folder = folder
+        self._file = folder / f".reef-fetching-{job_id}"
+        # For each archive, its "version", and the checksum of each of its "files" by path.
+        self._archives: dict[str, dict[str, Any]] = {}
+        # Without it, a file that differs is a conflict, which loses nothing.
+        with contextlib.suppress(OSError, ValueError):
+            self._archives = json.loads(self._file.read_bytes())
+
+    def add(self, name: str, version: str, path: Path) -> None:
+        entry = self._archives.setdefault(name, {"version": version, "files": {}})
+        entry["files"][path.relative_to(self._folder).as_posix()] = _checksum(path)
+
+    def remove_outdated(self, versions: Mapping[str, str], removed: Collection[str]) -> None:
+        """Remove the files of archives that were replaced or `removed`, but for those the user has changed.
+
+        An archive that is merely gone from storage keeps its files, which may be the only copy.
+        """
+        for name, entry in list(self._archives.items()):
+            if name in removed or versions.get(name, entry["version"]) != entry["version"]:
+                for relative, checksum in sorted(self._archives.pop(name)["files"].items(), reverse=True):
+                    with contextlib.suppress(OSError):  # It is gone, or a folder that holds more.
+                        self._remove(relative, checksum)
+
+    def save(self) -> None:
+        if self._archives:
+            self._file.write_text(json.dumps(self._archives))
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.unlink()
+
+    def _remove(self, relative: str, checksum: str) -> None:
+        path = archive.contained(self._folder, relative)
+        through_a_link = path.resolve() != self._folder.resolve() / relative
+        if not through_a_link and _checksum(path) == checksum:
+            (os.rmdir if checksum == _FOLDER else os.unlink)(path)
+
+
+def _checksum(path: Path) -> str:
+    if path.is_dir():
+        return _FOLDER
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(MIB):
+            digest.update(block)
+    return digest.hexdigest()

@@ -15,9 +15,9 @@ from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, Connection, connect, lasting, run
 from reef_azbatch.jobs.diagnosis import is_stuck, why_waiting
 from reef_azbatch.jobs.fetching import Fetched, fetch
+from reef_azbatch.jobs.liveness import State
 from reef_azbatch.jobs.logs import LogChunk, LogReader
 from reef_azbatch.jobs.records import Cancel, Outcome, Records
-from reef_azbatch.jobs.standing import State
 from reef_azbatch.jobs.status import DriverState, JobStatus, read_all, read_status
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_batch_id, parse_path
@@ -149,8 +149,8 @@ class Job:
         if job is None or job.view.is_over or not await is_stuck(account, job):
             return
         error = f"The driver never started. {await why_waiting(account, job)}"
-        await account.job(job.id).terminate(patience=account.patience, reason=STUCK_REASON)
-        await account.blobs.discard(records.manifest_blob(job.id), patience=0)
+        await account.job(job.id).terminate(retry_timeout=account.retry_timeout, reason=STUCK_REASON)
+        await account.blobs.discard(records.manifest_blob(job.id), retry_timeout=0)
         await Records(account, job.id).write(records.OUTCOME, Outcome(time.time(), error=error))
 
     async def _cancel(self, force: bool, grace: float, account: Account) -> JobStatus:
@@ -165,9 +165,9 @@ class Job:
             with contextlib.suppress(ReefError, asyncio.TimeoutError):
                 asking = self._ask_to_end(account, job.id, grace, wait=not force)
                 await asyncio.wait_for(asking, FORCE_SECONDS if force else grace + STORING_SECONDS)
-        await account.job(job.id).terminate(patience=account.patience, reason=CANCEL_REASON)
+        await account.job(job.id).terminate(retry_timeout=account.retry_timeout, reason=CANCEL_REASON)
         if submitted:
-            await account.blobs.discard(records.manifest_blob(job.id), patience=0)
+            await account.blobs.discard(records.manifest_blob(job.id), retry_timeout=0)
         return await self._status(account)
 
     async def _ask_to_end(self, account: Account, job_id: str, grace: float, *, wait: bool) -> None:

@@ -78,7 +78,7 @@ class LogWriter:
 
     async def _store(self, block: bytes) -> None:
         try:
-            await self._account.shelves.append(self._blob(), self._offset, block)
+            await self._account.blobs.append(self._blob(), self._offset, block)
         except ServiceError as error:
             # The work is worth more than its log. How much of this part arrived is unknown, so it ends.
             self.error = f"Some of its {self._stream} was lost. {error}"
@@ -115,7 +115,7 @@ class LogReader:
         for name, size in self._sizes.items():
             if (offset := self._read.get(name, 0)) < size:
                 blob = record_blob(self._job_id, name)
-                data = await account.shelves.read(blob, offset, min(BLOCK_BYTES, size - offset))
+                data = await account.blobs.read_part(blob, offset, min(BLOCK_BYTES, size - offset))
                 self._read[name] = offset + len(data)
                 return LogChunk("stderr" if name.endswith(".stderr") else "stdout", data)
         return None

@@ -3,17 +3,16 @@
 docs/jobs.md describes the format. Each record is written once, by one party.
 """
 
-import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from reef_azbatch.cloud.blobs import LAYOUT, Blob, job_blob
+from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.cloud.placement import Head
-from reef_azbatch.errors import ReefError
 from reef_azbatch.jobs.account import Account
 from reef_azbatch.settings import INPUTS_CONTAINER
+from reef_azbatch.storage.layout import LAYOUT, job_blob
+from reef_azbatch.storage.records import decode, encode
 
-FORMAT = 1
 TASK_ID = Head.DRIVER.value
 # In the job's metadata: marks it as submitted, and gives the seconds that its runner may take to start.
 SUBMITTED_KEY = "reef-azbatch-submitted"
@@ -94,24 +93,6 @@ def run_name(number: int) -> str:
     return f"{RUN_PREFIX}{number:04}.json"
 
 
-def encode(record: Record) -> bytes:
-    return json.dumps({"format": FORMAT, **asdict(record)}).encode()
-
-
-def decode(kind: type[R], content: bytes, where: object) -> R:
-    try:
-        values = json.loads(content)
-        if values["format"] > FORMAT:
-            raise ReefError(
-                f"The record {where} has format {values['format']}, and this version of reef-azbatch reads "
-                f"only up to {FORMAT}. Upgrade reef-azbatch."
-            )
-        record: R = kind(**{item.name: values[item.name] for item in fields(kind) if item.name in values})
-    except (ValueError, TypeError, KeyError):
-        raise ReefError(f"The record {where} is damaged. Restore it, or delete it from storage.") from None
-    return record
-
-
 class Records:
     """The records of one job."""
 
@@ -122,7 +103,7 @@ class Records:
     async def sizes(self) -> dict[str, int]:
         """Of those that exist, by name, in order."""
         folder = record_blob(self._job_id, "")
-        listed = await self._account.shelves.under(folder)
+        listed = await self._account.blobs.under(folder)
         return {item.blob.name.removeprefix(folder.name): item.size for item in listed}
 
     async def content(self, name: str) -> bytes | None:

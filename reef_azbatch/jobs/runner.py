@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from reef_azbatch.cloud.lease import renew_for_ever
+from reef_azbatch.cloud.jobs import renew_for_ever
 from reef_azbatch.driver.loop.job_loop import first_of
 from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
@@ -31,6 +31,7 @@ from reef_azbatch.node.thread_limits import THREAD_VARIABLES
 from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.settings import Settings, submitted
 from reef_azbatch.settings.sources import variable_of
+from reef_azbatch.storage.records import decode
 
 LONGEST_POLL_SECONDS = 2.0
 
@@ -64,7 +65,7 @@ class Runner:
         await self._discard_manifest()
 
     async def _discard_manifest(self) -> None:
-        await self._account.blobs.discard(records.manifest_blob(self._job_id), patience=5)
+        await self._account.blobs.discard(records.manifest_blob(self._job_id), retry_timeout=5)
 
     async def _run(self, number: int) -> Outcome:
         left = await self._tasks_left() if number > 1 else []
@@ -190,7 +191,7 @@ def _signal_name(number: int) -> str:
 async def _serve(manifest: Manifest, folder: Path) -> None:
     settings = Settings.load(os.devnull)
     assert settings.in_job
-    async with opened(settings, patience=settings.orphan_timeout) as account:
+    async with opened(settings, retry_timeout=settings.orphan_timeout) as account:
         runner = Runner(account, settings.in_job, manifest, folder)
         # A handler also undoes any ignoring of SIGINT, which the driver would inherit.
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -206,7 +207,7 @@ def main() -> None:
     home = Path(os.environ.get("AZ_BATCH_TASK_WORKING_DIR", os.curdir)).absolute()
     try:
         file = home / records.MANIFEST_FILE
-        manifest = records.decode(Manifest, file.read_bytes(), file.name)
+        manifest = decode(Manifest, file.read_bytes(), file.name)
         file.unlink()
         folder = Path(tempfile.mkdtemp(prefix="driver-", dir=home))
         os.environ.update(manifest.settings)

@@ -6,16 +6,17 @@ from datetime import datetime, timezone
 from enum import Enum
 from typing import Any
 
-from reef_azbatch.cloud.blobs import LAYOUT, Blob, job_blob
+from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.cloud.inventory import JobFacts
 from reef_azbatch.core.views import TaskState
 from reef_azbatch.errors import BadInput, ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account
 from reef_azbatch.jobs.diagnosis import why_ended, why_waiting
+from reef_azbatch.jobs.liveness import State, judge
 from reef_azbatch.jobs.records import Outcome, Records, Run, Submission
-from reef_azbatch.jobs.standing import State, judge
 from reef_azbatch.settings import OUTPUTS_CONTAINER
+from reef_azbatch.storage.layout import LAYOUT, job_blob
 from reef_azbatch.units import counted
 
 PARALLEL_JOBS = 16
@@ -62,7 +63,7 @@ class JobStatus:
 async def read_status(account: Account, job_id: str) -> JobStatus:
     # Batch first: if the job is over by then, whatever the runner stored is there to be read.
     job = await account.inventory.job(job_id)
-    if job is None and not await account.shelves.under(job_blob(job_id, "")):
+    if job is None and not await account.blobs.under(job_blob(job_id, "")):
         raise BadInput(
             f"There is no job {job_id!r} at {account.settings.endpoint}, nor any record of one. "
             "`reef-azbatch jobs` lists them."
@@ -73,7 +74,7 @@ async def read_status(account: Account, job_id: str) -> JobStatus:
 async def read_all(account: Account) -> list[JobStatus]:
     """Oldest first. It includes deleted jobs that have left records or outputs."""
     found: dict[str, JobFacts | None] = {job.id: job for job in await account.inventory.jobs()}
-    for job_id in await account.shelves.folders(Blob(OUTPUTS_CONTAINER, f"{LAYOUT}/")):
+    for job_id in await account.blobs.folders(Blob(OUTPUTS_CONTAINER, f"{LAYOUT}/")):
         found.setdefault(job_id, None)
     turns = asyncio.Semaphore(PARALLEL_JOBS)
 
@@ -111,7 +112,7 @@ async def _describe(account: Account, job_id: str, job: JobFacts | None) -> JobS
     elif job is None or job.view.is_over:
         if job:  # One that is not listed may be about to be made.
             # No runner is left to delete the keys that this may hold.
-            await account.blobs.discard(records.manifest_blob(job_id), patience=0)
+            await account.blobs.discard(records.manifest_blob(job_id), retry_timeout=0)
         why = await account.soon(why_ended(account, job_id, job, started=bool(runs)))
         status = replace(
             status,

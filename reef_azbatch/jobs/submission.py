@@ -10,13 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from reef_azbatch.cloud.calls import persist
-from reef_azbatch.cloud.head_task import head_task
 from reef_azbatch.cloud.jobs import JobIdentity, Jobs
 from reef_azbatch.cloud.placement import Head, choose_placement
-from reef_azbatch.driver.bootstrap import Bootstrap, Role
-from reef_azbatch.driver.file_scan import Files, Piece, Remote, StrPath, scan
+from reef_azbatch.cloud.task_options import head_task
 from reef_azbatch.driver.launch_spec import check_environment
 from reef_azbatch.driver.stager import JobFiles, Stager
+from reef_azbatch.environment.bootstrap import Bootstrap, Role
 from reef_azbatch.errors import BadInput, ServiceError, SettingsError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, lasting, run
@@ -27,6 +26,8 @@ from reef_azbatch.node.thread_limits import OMP, thread_limits
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_list
 from reef_azbatch.settings.sources import variable_of
+from reef_azbatch.storage.file_scan import Files, Piece, Remote, StrPath, scan
+from reef_azbatch.storage.records import encode
 
 # What the first lease allows for a node to come, when allocation_timeout is off.
 PATIENT_PROVISIONING_SECONDS = 86400.0
@@ -106,9 +107,9 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
     # Placing only reads an existing pool, but it creates a named one, which must wait for the checks.
     placement = await place() if settings.pool_id else None
     identities = placement.identities if placement else ()
-    on_node = settings_for_node(settings, identity.id, identities, account.shelves.url, send_keys=send_keys)
+    on_node = settings_for_node(settings, identity.id, identities, account.blobs.url, send_keys=send_keys)
 
-    await blobs.prepare(patience=account.patience)
+    await blobs.prepare(retry_timeout=account.retry_timeout)
     bootstrap = Bootstrap(preset, blobs)
     await bootstrap.prepare()
     staged = [
@@ -136,10 +137,10 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
         {records.SUBMITTED_KEY: str(settings.startup_timeout)},
     )
     try:
-        await blobs.write(records.manifest_blob(identity.id), records.encode(manifest))
+        await blobs.write(records.manifest_blob(identity.id), encode(manifest))
         submission = Submission(manifest.script, time.time(), account.host)
         await Records(account, identity.id).write(records.SUBMISSION, submission)
-        await persist(create, patience=account.patience)
+        await persist(create, retry_timeout=account.retry_timeout)
     except BaseException:
         await _withdraw(account, job)
         raise
@@ -149,8 +150,8 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
 async def _withdraw(account: Account, job: Jobs) -> None:
     """The caller never learns this job's id, so it must not run."""
     # Without its manifest the task fails, which also ends a job whose creation is still on its way.
-    await account.blobs.discard(records.manifest_blob(job.id), patience=5)
+    await account.blobs.discard(records.manifest_blob(job.id), retry_timeout=5)
     with contextlib.suppress(ServiceError):
-        if await job.is_ours(patience=5):
-            await job.terminate(patience=5)
-    await account.blobs.discard(records.record_blob(job.id, records.SUBMISSION), patience=0)
+        if await job.is_ours(retry_timeout=5):
+            await job.terminate(retry_timeout=5)
+    await account.blobs.discard(records.record_blob(job.id, records.SUBMISSION), retry_timeout=0)

@@ -2,26 +2,24 @@
 
 import asyncio
 import contextlib
-import hashlib
 import os
 import stat
-import tempfile
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import IO
 
-from reef_azbatch.cloud.blobs import Blob, input_blob, job_blob
-from reef_azbatch.driver.collected_notes import Note, Stamps, read_notes, stamp, stamp_folder
-from reef_azbatch.driver.collector import FORMAT_FILE
+from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.errors import ReefError
 from reef_azbatch.jobs.account import Account
 from reef_azbatch.jobs.records import FILES, Input, record_blob
 from reef_azbatch.node.files.matching import Selection
 from reef_azbatch.protocol import archive
 from reef_azbatch.settings.submitted import WORK_FOLDER
-from reef_azbatch.units import MIB
+from reef_azbatch.storage.collected_notes import Note, Stamps, read_notes, stamp, stamp_folder
+from reef_azbatch.storage.content import download, download_archive, upload_archive
+from reef_azbatch.storage.folder_contents import FORMAT_FILE
+from reef_azbatch.storage.layout import input_blob, job_blob
 
 PARALLEL_UPLOADS = 4
 MOST_SENTENCES = 20
@@ -49,23 +47,21 @@ class Workspace:
 
     async def fill(self, inputs: Iterable[Input]) -> None:
         self.folder.mkdir()
+        blobs = self._account.blobs
         for item in inputs:
             if item.path is None:
-                with tempfile.TemporaryFile(dir=self.folder.parent) as tar:
-                    await self._download(item, tar)
-                    tar.seek(0)
-                    await asyncio.to_thread(archive.unpack, tar, self.folder)
+                await download_archive(blobs, input_blob(item.sha256), item.size, self.folder, item.sha256)
             else:
                 path = archive.contained(self.folder, item.path)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("wb") as file:
-                    await self._download(item, file)
+                    await download(blobs, input_blob(item.sha256), item.size, file, item.sha256)
                 path.chmod(item.mode)
         self._shipped = await asyncio.to_thread(stamp_folder, self.folder)
 
     async def store_changes(self) -> Stored:
         """Store the driver's new and changed files, and once more each folder of outputs that it changed."""
-        listed = await self._account.shelves.under(job_blob(self._job_id, ""))
+        listed = await self._account.blobs.under(job_blob(self._job_id, ""))
         stored = Stored()
         archives = await asyncio.to_thread(self._sort, {item.blob.name: item.blob for item in listed}, stored)
         turns = asyncio.Semaphore(PARALLEL_UPLOADS)
@@ -74,7 +70,13 @@ class Workspace:
         async def store(blob: Blob, members: Members) -> None:
             try:
                 async with turns:
-                    sha256 = await self._upload(blob, members)
+                    sha256 = await upload_archive(
+                        self._account.blobs,
+                        blob,
+                        members.items(),
+                        scratch=self.folder.parent,
+                        missing_ok=True,
+                    )
             except (ReefError, OSError) as error:
                 what = "The files that it left" if blob == own else f"Its changes to the outputs in {blob}"
                 stored.errors.append(f"{what} were not stored. {error}")
@@ -85,17 +87,6 @@ class Workspace:
         await asyncio.gather(*(store(*item) for item in archives.items()))
         stored.skipped, stored.errors = _shortened(stored.skipped), _shortened(stored.errors)
         return stored
-
-    async def _download(self, item: Input, into: IO[bytes]) -> None:
-        blob = input_blob(item.sha256)
-        if await self._account.blobs.download(blob, item.size, into.write) != item.sha256:
-            raise ReefError(f"The shipped files in {blob} are damaged. Delete that blob, and submit again.")
-
-    async def _upload(self, blob: Blob, members: Members) -> str:
-        with tempfile.TemporaryFile(dir=self.folder.parent) as tar:
-            size, sha256 = await asyncio.to_thread(_pack, members, tar)
-            await self._account.blobs.upload(blob, tar, size, sha256)
-        return sha256
 
     def _sort(self, in_storage: dict[str, Blob], stored: Stored) -> dict[Blob, Members]:
         """The archives to write. What cannot go in any is noted in `stored`."""
@@ -166,16 +157,6 @@ def _make_readable(folder: Path) -> list[Path]:
                 elif stat.S_ISDIR(mode):
                     pending += path.iterdir()
     return unreadable
-
-
-def _pack(members: Members, tar: IO[bytes]) -> tuple[int, str]:
-    archive.pack(members.items(), tar, missing_ok=True)
-    size, digest = tar.tell(), hashlib.sha256()
-    tar.seek(0)
-    while block := tar.read(MIB):
-        digest.update(block)
-    tar.seek(0)
-    return size, digest.hexdigest()
 
 
 def _shortened(sentences: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ from importlib import resources
 from pathlib import Path
 
 from reef_azbatch.errors import BadInput
-from reef_azbatch.journal.run import Failure, Run, Wait
+from reef_azbatch.journal.reader import Failure, Run, Wait
 from reef_azbatch.journal.usage import Usage, measure
 from reef_azbatch.units import counted, format_seconds
 

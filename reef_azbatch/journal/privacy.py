@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
-from reef_azbatch.node.bootstrap.redaction import redact
 from reef_azbatch.protocol.contract import STDERR_TAIL_BYTES
+from reef_azbatch.protocol.redaction import SIGNED, redact
 from reef_azbatch.settings import Settings
 
 MOST_CHARACTERS = 4000
@@ -15,8 +15,6 @@ MOST_CHARACTERS = 4000
 SHORTEST_SECRET = 8
 # Room for what is left of a signed link whose start was cut off.
 CUT_CHARACTERS = 512
-_SIGNED = re.compile(r"\b(sig|AccountKey|SharedAccessSignature)=([^\s;&'\"]+)", re.IGNORECASE)
-_WEB_TOKEN = re.compile(r"\beyJ[\w-]+\.eyJ[\w-]+\.[\w-]*")
 
 
 def program_name(path: str) -> str:
@@ -49,7 +47,7 @@ class Censor:
             secrets = secrets | _spellings(map(os.fsdecode, env.values()))
         for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "***")
-        text = _WEB_TOKEN.sub("***", _SIGNED.sub(r"\1=***", redact(text)))
+        text = redact(text)
         if cut:
             longest = max([CUT_CHARACTERS, *map(len, secrets)])
             text = "[...]" + text[len(text[:longest].partition("\n")[0]) :]
@@ -63,7 +61,7 @@ def _spellings(values: Iterable[str]) -> set[str]:
     parts = {
         part.strip()
         for value in values
-        for part in (value, *value.splitlines(), *(key for _, key in _SIGNED.findall(value)))
+        for part in (value, *value.splitlines(), *(key for _, key in SIGNED.findall(value)))
     }
     return {
         spelling

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from reef_azbatch.journal.run import Run
+from reef_azbatch.journal.reader import Run
 
 Span = tuple[float, float]
 

@@ -141,7 +141,7 @@ class Journal:
     @_harmless
     def note(self, notice: notices.Notice) -> None:
         match notice:
-            case notices.Allocated(id, node):
+            case notices.Allocated(id, _, node):
                 self._gauges[id], self._node_of[id] = Gauge(), node.id
                 self._change_nodes({node.id: node.spot}, ())
                 self._add("allocated", container=id, node=node.id, spot=node.spot)

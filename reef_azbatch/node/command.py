@@ -9,8 +9,8 @@ from pathlib import Path
 
 from reef_azbatch.node.bootstrap.plan import USER_PATH, USER_PYTHON
 from reef_azbatch.node.config import Config
-from reef_azbatch.node.messages import Explained
 from reef_azbatch.node.scratch import Scratch
+from reef_azbatch.node.system.messages import Explained
 from reef_azbatch.node.system.trees import Command
 from reef_azbatch.node.thread_limits import OMP, THREAD_VARIABLES, thread_limits
 from reef_azbatch.protocol.shim_pb2 import Launch

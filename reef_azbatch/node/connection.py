@@ -10,6 +10,8 @@ from typing import NoReturn
 import grpc
 
 from reef_azbatch.node.config import Config
+from reef_azbatch.node.system.threads import Threads
+from reef_azbatch.node.web import open_url
 from reef_azbatch.protocol import contract
 from reef_azbatch.protocol.endpoint import Endpoint
 from reef_azbatch.protocol.link import ProtocolError
@@ -26,6 +28,9 @@ _LONGEST_BACKOFF_SECONDS = 2.0
 _QUICK_REDIALS = 3
 _TICKS_PER_BEAT = 100
 _MOST_PATIENCE = 8
+_TIMEOUT_SECONDS = 10.0
+_LONGEST_PAUSE_SECONDS = 5.0
+_LONGEST_ADDRESS_BYTES = 300
 
 
 class Dismissed(Exception):
@@ -187,3 +192,19 @@ def _explain(error: grpc.aio.AioRpcError) -> str:
     if "Connection refused" in details:
         return "connection refused"
     return details.rpartition("last error: ")[2]
+
+
+async def follow_gateway(connection: Connection, link: Callable[[], str]) -> NoReturn:
+    """Whenever there is no stream, read the address that the driver last wrote down."""
+    thread = Threads(1)
+    while True:
+        await asyncio.sleep(min(connection.heartbeat_seconds, _LONGEST_PAUSE_SECONDS))
+        if not connection.greeted:
+            # If storage is in trouble too, the last known address is the best there is.
+            with contextlib.suppress(Exception):
+                connection.address = await thread.run(_read, link()) or connection.address
+
+
+def _read(url: str) -> str:
+    with open_url("GET", url, {}, timeout=_TIMEOUT_SECONDS) as reply:
+        return reply.read(_LONGEST_ADDRESS_BYTES).decode() if reply.status == 200 else ""

@@ -5,12 +5,12 @@ import os
 import sys
 from typing import NoReturn
 
-from reef_azbatch.node import lean  # noqa: F401
+from reef_azbatch.node import skip_ssl_import  # noqa: F401
 from reef_azbatch.node.config import Config, Misconfigured
 from reef_azbatch.node.gpus import claim_gpus
-from reef_azbatch.node.messages import describe, log
 from reef_azbatch.node.scratch import ScratchRoots
 from reef_azbatch.node.system import kernel, startup
+from reef_azbatch.node.system.messages import describe, log
 from reef_azbatch.protocol.contract import ShimExit, ShimVariable
 
 HELP = """\

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from reef_azbatch.node.messages import describe, log, mebibytes
 from reef_azbatch.node.system import kernel
-from reef_azbatch.node.system.sighting import Sighting
+from reef_azbatch.node.system.messages import describe, log, mebibytes
+from reef_azbatch.node.system.process_info import ProcessInfo
+from reef_azbatch.node.system.threads import Threads
 from reef_azbatch.node.system.trees import Tree, Trees
-from reef_azbatch.node.threads import Threads
 
 _PERIOD_SECONDS = 0.2
 # Measuring a huge tree is slow, and should not take more than this share of a core.
@@ -89,7 +89,7 @@ class MemoryWatch:
         await asyncio.wait([tree.ended], timeout=5)
 
 
-def _measure(members: list[Sighting]) -> int:
+def _measure(members: list[ProcessInfo]) -> int:
     # Between vfork and exec, a child is a second view of its parent's memory.
     sizes = {member.pid: (member.resident, member.virtual) for member in members}
     distinct = (member for member in members if sizes.get(member.parent) != sizes[member.pid])

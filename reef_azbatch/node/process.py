@@ -5,7 +5,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from reef_azbatch.node.command import Commands, check_line_endings, explain_refusal
@@ -13,14 +13,15 @@ from reef_azbatch.node.files.cache import Links
 from reef_azbatch.node.files.inputs import Inputs
 from reef_azbatch.node.files.links import LinkBook
 from reef_azbatch.node.files.outputs import Outputs
+from reef_azbatch.node.files.saving import keep_saving
 from reef_azbatch.node.memory import MemoryWatch
-from reef_azbatch.node.messages import Explained, describe, is_disk_full, log, presentable
 from reef_azbatch.node.pipes import Pipes
 from reef_azbatch.node.relay import Relay
 from reef_azbatch.node.scratch import Scratch
+from reef_azbatch.node.system.messages import Explained, describe, is_disk_full, log, presentable
 from reef_azbatch.node.system.signals import signal_name, signal_number
+from reef_azbatch.node.system.threads import Threads
 from reef_azbatch.node.system.trees import Command, Tree, Trees
-from reef_azbatch.node.threads import Threads
 from reef_azbatch.protocol import shim_pb2
 from reef_azbatch.protocol.shim_pb2 import Exited, Launch, LaunchFailed, Message, Started
 
@@ -193,7 +194,8 @@ class Process:
             self._pipes = Pipes(launch.process_id, tree.pipes, services.send)
             for number in self._early_signals:
                 tree.signal_main_group(number)
-            await self._supervise(tree, self._pipes)
+            with self._saving():
+                await self._supervise(tree, self._pipes)
             await services.trees.kill(tree)
         except Exception as error:
             exited.reason = shim_pb2.END_REASON_STOPPED
@@ -212,6 +214,19 @@ class Process:
             await self._collect_results()
         except Exception as error:
             exited.output_errors.append(presentable(f"Could not collect the results: {describe(error)}."))
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        launch = self._launch
+        with contextlib.ExitStack() as stack:
+            if launch.save_blob:
+                stack.enter_context(self._services.links.kept_fresh(launch.save_blob))
+                name = os.fsdecode(launch.save_folder)
+                saving = keep_saving(
+                    self._services.outputs.storage, self._scratch.work, name, launch.save_blob
+                )
+                stack.callback(asyncio.create_task(saving).cancel)
+            yield
 
     async def _collect_results(self) -> None:
         launch, services, exited = self._launch, self._services, self._exited

@@ -13,25 +13,24 @@ from typing import Any, NoReturn
 
 from reef_azbatch.node.command import Commands
 from reef_azbatch.node.config import Config
-from reef_azbatch.node.connection import Connection, Dismissed
+from reef_azbatch.node.connection import Connection, Dismissed, follow_gateway
 from reef_azbatch.node.eviction import EvictionWatch, metadata_url
 from reef_azbatch.node.files.cache import Cache
 from reef_azbatch.node.files.inputs import Inputs
 from reef_azbatch.node.files.links import LinkBook
 from reef_azbatch.node.files.outputs import Outputs
 from reef_azbatch.node.files.storage import Storage, put
-from reef_azbatch.node.locator import follow_gateway
 from reef_azbatch.node.memory import MemoryWatch
-from reef_azbatch.node.messages import describe, log
+from reef_azbatch.node.orphan_watchdog import OrphanWatchdog
 from reef_azbatch.node.process import Process, Services
 from reef_azbatch.node.scratch import ScratchRoots
 from reef_azbatch.node.system import kernel
 from reef_azbatch.node.system.guardian import die_of
+from reef_azbatch.node.system.messages import describe, log
 from reef_azbatch.node.system.signals import signal_name
 from reef_azbatch.node.system.startup import Lifeline
+from reef_azbatch.node.system.threads import Threads
 from reef_azbatch.node.system.trees import Trees
-from reef_azbatch.node.threads import Threads
-from reef_azbatch.node.vigil import Vigil
 from reef_azbatch.protocol.contract import PROTOCOL_VERSION, ShimExit
 from reef_azbatch.protocol.endpoint import Endpoint
 from reef_azbatch.protocol.link import ProtocolError
@@ -92,7 +91,7 @@ class Shim:
             python_version=".".join(map(str, sys.version_info[:3])),
         )
         self._connection = Connection(config, self._endpoint, online, self._on_welcome, self._on_message)
-        self._vigil = Vigil(config, self._connection)
+        self._watchdog = OrphanWatchdog(config, self._connection)
         links = LinkBook(self._send)
         trees = Trees(lifeline)
         self._storage = Storage(links, patience=config.orphan_timeout)
@@ -120,7 +119,7 @@ class Shim:
         """Return the exit code, with every process dead and its files removed."""
         self._lifeline.watch(self._on_signal, self._on_guardian_death)
         self._start(self._stay_connected())
-        self._start(self._keep_vigil())
+        self._start(self._watch_for_orphaning())
         self._start(self._services.memory.run())
         self._start(self._remove_abandoned_scratch())
         self._start(self._stay_small())
@@ -183,8 +182,8 @@ class Shim:
             reason = f"The driver broke the protocol. {error} Use the same version of reef-azbatch on both."
             self._finish(_End(ShimExit.MISCONFIGURED, reason))
 
-    async def _keep_vigil(self) -> None:
-        code, reason = await self._vigil.until_hopeless()
+    async def _watch_for_orphaning(self) -> None:
+        code, reason = await self._watchdog.until_hopeless()
         self._finish(_End(code, reason, _SHORT_GRACE_SECONDS, leave_farewell=True))
 
     async def _remove_abandoned_scratch(self) -> None:

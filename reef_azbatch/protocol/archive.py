@@ -1,5 +1,7 @@
 """Many files in one blob: a plain tar of regular files and folders, in both directions."""
 
+import hashlib
+import io
 import os
 import shutil
 import stat
@@ -31,13 +33,18 @@ def contained(folder: Path, name: str) -> Path:
     return folder.joinpath(*relative.parts)
 
 
-def pack(members: Iterable[tuple[str, Path]], into: IO[bytes], *, missing_ok: bool = False) -> None:
+def pack(members: Iterable[tuple[str, Path | bytes]], into: IO[bytes], *, missing_ok: bool = False) -> None:
     """Write (name, source) pairs as a tar. The same names, modes and contents give the same bytes.
 
     Links are followed. A folder adds only itself.
     """
     with tarfile.open(fileobj=into, mode="w|", format=tarfile.GNU_FORMAT, bufsize=1 << 16) as archive:
         for name, source in members:
+            member = tarfile.TarInfo(name)
+            if isinstance(source, bytes):
+                member.size = len(source)
+                archive.addfile(member, io.BytesIO(source))
+                continue
             try:
                 status = source.stat()
                 content = None if stat.S_ISDIR(status.st_mode) else source.open("rb")
@@ -45,7 +52,6 @@ def pack(members: Iterable[tuple[str, Path]], into: IO[bytes], *, missing_ok: bo
                 if missing_ok:
                     continue
                 raise
-            member = tarfile.TarInfo(name)
             member.mode = status.st_mode & PERMISSION_BITS
             if content is None:
                 member.type = tarfile.DIRTYPE
@@ -54,6 +60,17 @@ def pack(members: Iterable[tuple[str, Path]], into: IO[bytes], *, missing_ok: bo
                 member.size = status.st_size
                 with content:
                     archive.addfile(member, content)
+
+
+def measure(content: IO[bytes]) -> tuple[int, str]:
+    """The size and SHA-256 of a whole file, which is left at its start."""
+    content.seek(0)
+    digest = hashlib.sha256()
+    while block := content.read(1 << 20):
+        digest.update(block)
+    size = content.tell()
+    content.seek(0)
+    return size, digest.hexdigest()
 
 
 def unpack(source: IO[bytes], folder: Path, *, replace: bool = True) -> None:

@@ -268,6 +268,8 @@ class Launch(_message.Message):
     EVICTION_SIGNAL_FIELD_NUMBER: _builtins.int
     OUTPUT_PREFIX_FIELD_NUMBER: _builtins.int
     CHANNEL_FIELD_NUMBER: _builtins.int
+    SAVE_FOLDER_FIELD_NUMBER: _builtins.int
+    SAVE_BLOB_FIELD_NUMBER: _builtins.int
     process_id: _builtins.str
     config: _builtins.bytes
     output_blob: _builtins.str
@@ -283,6 +285,9 @@ class Launch(_message.Message):
     """Each file becomes a new blob, named by this and its percent-encoded path. output_blob takes those that cannot."""
     channel: _builtins.bool
     """Give the process a channel to the driver."""
+    save_folder: _builtins.bytes
+    """While the process runs, this folder of its own is stored in save_blob, as a tar, whenever it has changed."""
+    save_blob: _builtins.str
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """With none, only the inputs are placed. They stay until Stop."""
@@ -311,10 +316,12 @@ class Launch(_message.Message):
         eviction_signal: _builtins.str = ...,
         output_prefix: _builtins.str = ...,
         channel: _builtins.bool = ...,
+        save_folder: _builtins.bytes = ...,
+        save_blob: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "config", b"config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "argv", b"argv", "channel", b"channel", "config", b"config", "env", b"env", "eviction_signal", b"eviction_signal", "grace_seconds", b"grace_seconds", "inputs", b"inputs", "output_blob", b"output_blob", "output_patterns", b"output_patterns", "output_prefix", b"output_prefix", "process_id", b"process_id", "silence_limit_seconds", b"silence_limit_seconds", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "argv", b"argv", "channel", b"channel", "config", b"config", "env", b"env", "eviction_signal", b"eviction_signal", "grace_seconds", b"grace_seconds", "inputs", b"inputs", "output_blob", b"output_blob", "output_patterns", b"output_patterns", "output_prefix", b"output_prefix", "process_id", b"process_id", "save_blob", b"save_blob", "save_folder", b"save_folder", "silence_limit_seconds", b"silence_limit_seconds", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__config: _TypeAlias = _typing.Literal["config"]  # noqa: Y015
     _WhichOneofArgType__config: _TypeAlias = _typing.Literal["_config", b"_config"]  # noqa: Y015

@@ -123,7 +123,7 @@ def served(exchange_id: str, use: Callable[[BatchClient], Awaitable[T]]) -> T:
             RawTestServer(answer, host="127.0.0.1") as stub,
             BatchClient(f"http://127.0.0.1:{stub.port}", credential, retry_total=0) as client,
         ):
-            return await call("ask", lambda: use(client), patience=0)
+            return await call("ask", lambda: use(client), retry_timeout=0)
 
     return asyncio.run(run())
 

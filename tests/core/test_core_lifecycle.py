@@ -63,7 +63,9 @@ def test_shim_that_reports_before_its_add_is_answered_is_welcomed(world):
         Welcome("c1", "first"),
         FindNode(P, "c1", "n1"),
     ]
-    assert world.tell(inputs.NodeFound("c1", node("n1"))) == [Tell(Allocated(container, node("n1")))]
+    assert world.tell(inputs.NodeFound("c1", node("n1"))) == [
+        Tell(Allocated(container, container, node("n1")))
+    ]
     assert world.tell(inputs.TaskAdded("c1")) == []
 
 
@@ -289,7 +291,7 @@ def test_early_eviction_notice_follows_the_allocation_with_the_time_that_is_left
     world.advance(2)
     world.tell(inputs.NodeFound("c1", node("n1")))
 
-    assert world.events() == [Allocated(container, node("n1")), EvictionNotice(container, 28)]
+    assert world.events() == [Allocated(container, container, node("n1")), EvictionNotice(container, 28)]
 
 
 def test_long_pause_gives_shims_a_whole_timeout_to_dial_again(world):

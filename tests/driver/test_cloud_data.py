@@ -19,6 +19,7 @@ from reef_azbatch.cloud import blobs
 from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.driver import cloud_data, stager
 from reef_azbatch.driver.link.grants import Grant, Grants
+from reef_azbatch.storage.layout import input_blob
 
 MIB = 1 << 20
 SHOW = ["sh", "-c", "grep -r '' . | sort"]
@@ -282,7 +283,7 @@ def test_a_grant_for_a_prefix_reaches_nothing_beside_it():
 
 def test_after_a_day_a_staged_input_is_marked_as_used_or_uploaded_again(driver, data, monkeypatch):
     Path("input").write_bytes(content := random.randbytes(2 * MIB))
-    blob = blobs.input_blob(hashlib.sha256(content).hexdigest())
+    blob = input_blob(hashlib.sha256(content).hexdigest())
     with (
         BlobServiceClient.from_connection_string(driver.settings.storage_connection_string) as service,
         Driver(driver.settings, files=["input"]) as job,

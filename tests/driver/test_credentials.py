@@ -8,7 +8,7 @@ from azure.core.credentials import AccessToken
 from driving import PATIENCE, calls, until
 
 from reef_azbatch import AllocationFailed, LaunchError, Lost, ServiceError
-from reef_azbatch.cloud.links import Signer
+from reef_azbatch.cloud.signing import Signer
 from reef_azbatch.testing import BatchEmulator
 
 SUBNET = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Network/virtualNetworks/n/subnets/default"

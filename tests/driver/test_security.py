@@ -10,7 +10,7 @@ import pytest
 from driving import PATIENCE, SHIM, until
 
 from reef_azbatch import Lost, Released, ServiceError
-from reef_azbatch.driver.link.certificate import Certificate
+from reef_azbatch.driver.link.server import Certificate
 from reef_azbatch.protocol import archive, contract
 from reef_azbatch.protocol import shim_pb2 as wire
 from reef_azbatch.protocol.contract import ShimVariable

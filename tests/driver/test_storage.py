@@ -11,8 +11,9 @@ import pytest
 from azure.storage.blob import BlobServiceClient
 from driving import PATIENCE, Driver, python
 
-from reef_azbatch.cloud.blobs import Blobs, input_blob, output_blob
+from reef_azbatch.cloud.blobs import Blobs
 from reef_azbatch.protocol import archive
+from reef_azbatch.storage.layout import input_blob, output_blob
 
 MIB = 1 << 20
 

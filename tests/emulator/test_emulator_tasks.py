@@ -7,7 +7,7 @@ from azure.batch import aio, models
 from azure.core.exceptions import HttpResponseError
 from emulator_support import Cloud, is_alive, refusal, shell, until
 
-from reef_azbatch.emulator.runs import split_command_line
+from reef_azbatch.emulator.nodes.runs import split_command_line
 
 
 @pytest.mark.parametrize(

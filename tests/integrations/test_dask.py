@@ -23,7 +23,7 @@ from reef_azbatch import (
     SettingsError,
 )
 from reef_azbatch.integrations.dask import BatchCluster
-from reef_azbatch.integrations.dask_launch import for_dask
+from reef_azbatch.integrations.dask.launch import for_dask
 
 slow = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from parsl.jobs.states import JobState
 
 from reef_azbatch import BadInput, RequestTooLarge, Settings
 from reef_azbatch.integrations.parsl import BatchExecutor, BatchProvider
-from reef_azbatch.integrations.parsl_worker import WorkerCommand
+from reef_azbatch.integrations.parsl.worker import WorkerCommand
 
 # Long enough that no test can pass by waiting for a heartbeat to be missed.
 DEAF = {"heartbeat_threshold": 3600}

@@ -36,7 +36,7 @@ FILES = {
     "a.log": "a",
     "photos/a.jpg": "a",
     "bin/convert": '#!/bin/sh\ncp "$1" "$4"',  # ImageMagick may not be installed.
-    # tests/gangs runs the real one, in a network namespace, where PyTorch is installed.
+    # tests/work/gang runs the real one, in a network namespace, where PyTorch is installed.
     "examples/ddp_train.py": "import os; print(os.environ['RANK'], file=open('ckpt/state', 'w'))",
     # Every Python process of a block, on emulated nodes too, fails before it turns to another host.
     "guard/sitecustomize.py": """

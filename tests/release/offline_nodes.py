@@ -6,7 +6,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-sys.path.append(str(Path(__file__).parents[1] / "bootstrap"))
+sys.path.append(str(Path(__file__).parents[1] / "environment"))
 
 from bare_nodes import BareNodes, rezip, wheel
 

@@ -10,8 +10,8 @@ from azure.storage.blob import BlobServiceClient
 from driving import CLI, PATIENCE, child, cli, gated, python, until, variables
 
 from reef_azbatch import BadInput
-from reef_azbatch.driver.bootstrap.local_files import module_members
-from reef_azbatch.emulator.disk import remove_tree
+from reef_azbatch.emulator.blob.disk import remove_tree
+from reef_azbatch.environment.local_files import module_members
 
 DIG = """
 import os

@@ -12,7 +12,7 @@ from driving import PATIENCE, PROJECT, cli, until, variables
 from reef_azbatch import Sweep, jobs
 
 slow = pytest.mark.slow
-JOURNAL = PROJECT / "tests/report/version-1.journal.jsonl"
+JOURNAL = PROJECT / "tests/journal/version-1.journal.jsonl"
 
 PRELUDE = """
 import json, os, shutil, sys, tempfile, time

@@ -397,7 +397,7 @@ def test_an_app_that_breaks_each_node_fails_after_a_few(batch_emulator, tmp_path
 
 @slow
 def test_a_node_whose_eviction_is_called_off_gets_tasks_again(batch_emulator, monkeypatch):
-    monkeypatch.setattr("reef_azbatch.integrations.parsl_provider.EVICTION_MARGIN_SECONDS", 2, raising=False)
+    monkeypatch.setattr("reef_azbatch.integrations.parsl.provider.EVICTION_MARGIN_SECONDS", 2, raising=False)
     executor = BatchExecutor(BatchProvider(batch_emulator.settings))
     with loaded(executor) as kernel:
         node = app(kernel, lambda: __import__("os").environ["AZ_BATCH_NODE_ID"])

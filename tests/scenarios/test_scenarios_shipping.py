@@ -10,7 +10,7 @@ import pytest
 from driving import PATIENCE, cli, variables
 
 from reef_azbatch import Sweep
-from reef_azbatch.driver.bootstrap.requirements import gather
+from reef_azbatch.environment.requirements import gather
 
 LIST = ["sh", "-c", "find . -type f | sort"]
 

@@ -4,11 +4,9 @@ import asyncio
 import math
 
 from reef_azbatch.cloud.calls import persist
-from reef_azbatch.cloud.head_task import head_task
-from reef_azbatch.cloud.jobs import Jobs
-from reef_azbatch.cloud.lease import renew_for_ever
+from reef_azbatch.cloud.jobs import Jobs, renew_for_ever
 from reef_azbatch.cloud.placement import Head, Placement
-from reef_azbatch.cloud.task_options import TaskCommand
+from reef_azbatch.cloud.task_options import TaskCommand, head_task
 from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors
 from reef_azbatch.errors import PassingError, ServiceError
 from reef_azbatch.settings import Settings
@@ -42,12 +40,12 @@ class JobKeeper:
             return
         if self._keeping:
             self._keeping.cancel()
-        patience = self._settings.service_timeout
+        retry_timeout = self._settings.service_timeout
         # A create that is still on its way could land after the terminate.
-        await asyncio.wait([self._attempt], timeout=patience)
+        await asyncio.wait([self._attempt], timeout=retry_timeout)
         try:
-            if self.created.is_set() or await self._jobs.is_ours(patience=patience):
-                await self._jobs.terminate(patience=patience)
+            if self.created.is_set() or await self._jobs.is_ours(retry_timeout=retry_timeout):
+                await self._jobs.terminate(retry_timeout=retry_timeout)
         except ServiceError as error:
             lease = self._settings.lease
             backstop = (

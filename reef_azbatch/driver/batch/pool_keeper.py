@@ -81,7 +81,7 @@ class PoolKeeper:
                 await self._pools.remove_nodes(pool_id, node_ids)
 
     async def _read(self, pool_id: str) -> PoolView | None:
-        facts = await self._pools.read(pool_id, patience=math.inf, on_trouble=self._errors.note)
+        facts = await self._pools.read(pool_id, retry_timeout=math.inf, on_trouble=self._errors.note)
         return replace(facts.view, nodes=tuple(await self._pools.nodes(pool_id))) if facts else None
 
     async def _set_scheduling(self, pool_id: str, node_ids: Iterable[str], *, enabled: bool) -> None:

@@ -11,7 +11,6 @@ import math
 
 import asyncssh
 
-from reef_azbatch.cloud.blobs import job_blob, locator_blob
 from reef_azbatch.cloud.jobs import Jobs
 from reef_azbatch.cloud.placement import Head, Placement
 from reef_azbatch.cloud.pools import Pools
@@ -20,15 +19,16 @@ from reef_azbatch.cloud.tasks import Tasks
 from reef_azbatch.core.inputs import CallFailing, CallRecovered, RouteChanged
 from reef_azbatch.core.notices import WaitReason
 from reef_azbatch.core.views import TaskState
-from reef_azbatch.driver.bootstrap import Bootstrap, Role
 from reef_azbatch.driver.link.routes import Route
 from reef_azbatch.driver.link.shims import Shims
 from reef_azbatch.driver.link.tunnels import DIAL_SECONDS, LINK_ERRORS, Tunnels, listen_on_gateway
 from reef_azbatch.driver.loop.clock import AwakeClock
 from reef_azbatch.driver.loop.job_loop import JobLoop
+from reef_azbatch.environment.bootstrap import Bootstrap, Role
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol.contract import GATEWAY_USER, GatewayVariable, ShimVariable
 from reef_azbatch.settings import Timeouts
+from reef_azbatch.storage.layout import job_blob, locator_blob
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class GatewayRoute(Route):
     async def last_words(self) -> str:
         with contextlib.suppress(ServiceError, asyncio.TimeoutError):
             if report := await asyncio.wait_for(self._blobs.read(self._report), DIAL_SECONDS):
-                await self._blobs.discard(self._report, patience=0)
+                await self._blobs.discard(self._report, retry_timeout=0)
                 return report.decode(errors="replace").strip()
         return ""
 
@@ -125,7 +125,7 @@ class GatewayRoute(Route):
         self.tunnels.close()
         if self._connection:
             self._connection.abort()
-            await self._blobs.discard(self._locator, patience=0)
+            await self._blobs.discard(self._locator, retry_timeout=0)
 
     async def _connect(self, server_address: str) -> asyncssh.SSHClientConnection:
         """Ask Batch where the gateway is now, dial it, and have it listen for shims."""

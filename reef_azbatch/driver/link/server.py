@@ -6,17 +6,23 @@ import math
 import os
 import socket
 import time
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
 from reef_azbatch.core.inputs import ShimHeard, ShimOnline, StreamDropped
-from reef_azbatch.driver.link.certificate import Certificate
 from reef_azbatch.driver.link.shims import ShimLink, Shims
 from reef_azbatch.driver.loop.job_loop import JobLoop, first_of
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.protocol import contract
+from reef_azbatch.protocol.contract import CERTIFICATE_NAME
 from reef_azbatch.protocol.link import ProtocolError
 from reef_azbatch.protocol.shim_pb2 import Frame
 from reef_azbatch.settings.parsers import split_address
+from reef_azbatch.units import LONGEST_SECONDS
 
 # gRPC reads this when imported. Its fork handlers make some of the user's own subprocesses fail.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -138,3 +144,23 @@ class ShimServer:
         # A broken stream is ordinary: the shim dials again, or falls silent and is lost.
         if error and not isinstance(error, ProtocolError | grpc.RpcError | grpc.aio.BaseError):
             self._loop.abort(error)
+
+
+class Certificate:
+    """Self-signed. The key never leaves the driver's memory."""
+
+    def __init__(self) -> None:
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, CERTIFICATE_NAME)])
+        now = datetime.now(timezone.utc)
+        certificate = (
+            x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+            .not_valid_before(now - timedelta(days=1))  # A node's clock may be behind ours.
+            .not_valid_after(now + timedelta(seconds=2 * LONGEST_SECONDS))
+            .add_extension(x509.SubjectAlternativeName([x509.DNSName(CERTIFICATE_NAME)]), critical=False)
+            .sign(key, hashes.SHA256())
+        )
+        self.pem = certificate.public_bytes(serialization.Encoding.PEM)
+        self.private_key = key.private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        )

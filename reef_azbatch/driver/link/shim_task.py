@@ -5,10 +5,10 @@ import base64
 from reef_azbatch.cloud.tasks import TaskSpec
 from reef_azbatch.core.effects import AddTask
 from reef_azbatch.core.sizes import PoolShape
-from reef_azbatch.driver.bootstrap import Bootstrap, Role
-from reef_azbatch.driver.link.certificate import Certificate
 from reef_azbatch.driver.link.routes import Route
+from reef_azbatch.driver.link.server import Certificate
 from reef_azbatch.driver.link.shims import Shims
+from reef_azbatch.environment.bootstrap import Bootstrap, Role
 from reef_azbatch.protocol.contract import ShimVariable
 from reef_azbatch.settings import Timeouts
 

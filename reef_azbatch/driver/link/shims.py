@@ -12,7 +12,7 @@ from functools import partial
 
 from google.protobuf.message import DecodeError
 
-from reef_azbatch.cloud.blobs import Blob, Blobs, farewell_blob
+from reef_azbatch.cloud.blobs import Blob, Blobs
 from reef_azbatch.core import effects, inputs
 from reef_azbatch.core.notices import EndReason, Exit
 from reef_azbatch.core.sizes import Share
@@ -25,9 +25,13 @@ from reef_azbatch.protocol.contract import OUTPUT_WINDOW_BYTES
 from reef_azbatch.protocol.endpoint import Endpoint
 from reef_azbatch.protocol.link import ProtocolError
 from reef_azbatch.settings import Settings
+from reef_azbatch.storage.layout import farewell_blob
 
 FAREWELL_SECONDS = 10.0
 PARALLEL_FAREWELLS = 32
+log = logging.getLogger(__name__)
+# For the user's own files, and for the SDKs' connections.
+SPARE_DESCRIPTORS = 200
 
 
 @dataclass
@@ -82,7 +86,7 @@ class Shims:
         async def read() -> None:
             if (content := await self.blobs.read(link.farewell)) is not None:
                 link.receive(wire.Frame.FromString(content))
-                await self.blobs.discard(link.farewell, patience=0)
+                await self.blobs.discard(link.farewell, retry_timeout=0)
 
         async with self._farewells:
             with contextlib.suppress(ServiceError, asyncio.TimeoutError, DecodeError, ProtocolError):
@@ -195,12 +199,6 @@ def _read_exit(launch: Launch, exited: wire.Exited) -> Exit:
         output_errors=tuple(exited.output_errors),
         outputs_url=launch.message.output_prefix or None,
     )
-
-
-log = logging.getLogger(__name__)
-
-# For the user's own files, and for the SDKs' connections.
-SPARE_DESCRIPTORS = 200
 
 
 def _make_room_for(connections: int) -> None:

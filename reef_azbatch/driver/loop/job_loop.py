@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from reef_azbatch import forks
 from reef_azbatch.core.inputs import Aborted, CallFailing, CallRecovered, Input
 from reef_azbatch.core.notices import WaitReason
-from reef_azbatch.driver.loop import forks
 from reef_azbatch.errors import PassingError, ReefError, ServiceError
 
 T = TypeVar("T")

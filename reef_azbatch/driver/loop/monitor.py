@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from enum import Enum
 from typing import Any, Generic, TypeVar
 
-from reef_azbatch.driver.loop import forks
+from reef_azbatch import forks
 
 T = TypeVar("T")
 # Windows cannot interrupt a wait on a lock, so Ctrl-C is only seen between waits.

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from reef_azbatch.node.bootstrap.plan import BootstrapFailed
+from reef_azbatch.node.system import locks
 
 KEPT_UNUSED = 4  # Of each kind.
 KEPT_SECONDS = 7 * 86400
@@ -41,7 +42,8 @@ class Cache:
         `fill` gets an empty folder, and the lock to pass to any child that could outlive this process.
         """
         entry = self.root / f"{kind}-{key[:20]}"
-        pin = _pin(entry)
+        pin = locks.pin_folder(entry)
+        os.set_inheritable(pin, True)
         try:
             if not (entry / "ready").exists():
                 self._fill(entry, fill)
@@ -58,9 +60,9 @@ class Cache:
                 entries.append((entry.stat().st_mtime, entry))
         unused, removed = 0, False
         for used, entry in sorted(entries, reverse=True):
-            with contextlib.suppress(OSError), _alone_in(entry):
-                unused += 1
-                if unused > KEPT_UNUSED or time.time() - used > KEPT_SECONDS:
+            with contextlib.suppress(OSError), locks.unless_pinned(entry) as is_unused:
+                unused += is_unused
+                if is_unused and (unused > KEPT_UNUSED or time.time() - used > KEPT_SECONDS):
                     (entry / "ready").unlink(missing_ok=True)
                     shutil.rmtree(entry)
                     removed = True
@@ -94,36 +96,3 @@ class Cache:
             job_id, _, words = failed.read_text(encoding="utf-8", errors="replace").partition("\n")
             if words and failed.stat().st_mtime > began - (FAILURE_SECONDS if job_id == self._job_id else 0):
                 raise InstallerFailed(words)
-
-
-def _pin(entry: Path) -> int:
-    while True:
-        entry.mkdir(exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            pin = os.open(entry, os.O_RDONLY)
-            fcntl.flock(pin, fcntl.LOCK_SH)
-            if _is_still(entry, pin):
-                os.set_inheritable(pin, True)
-                return pin
-            os.close(pin)
-
-
-@contextlib.contextmanager
-def _alone_in(entry: Path) -> Iterator[None]:
-    """Raises OSError if the entry is in use, or gone."""
-    descriptor = os.open(entry, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not _is_still(entry, descriptor):
-            raise FileNotFoundError(entry)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _is_still(entry: Path, descriptor: int) -> bool:
-    """Another task may have removed the entry between our opening and our locking it."""
-    try:
-        return os.path.samestat(entry.stat(), os.fstat(descriptor))
-    except FileNotFoundError:
-        return False

@@ -10,8 +10,14 @@ from functools import partial
 from pathlib import Path
 
 from reef_azbatch.node.bootstrap.cache import Cache
-from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE, Plan, Recipe
-from reef_azbatch.node.bootstrap.sealing import Sealed, apply_key
+from reef_azbatch.node.bootstrap.plan import (
+    CONSTRAINTS_FILE,
+    REQUIREMENTS_FILE,
+    Plan,
+    Recipe,
+    Sealed,
+    apply_key,
+)
 
 ENVIRONMENT, PARCEL = "env", "parcel"
 _OURS_FAILED = (

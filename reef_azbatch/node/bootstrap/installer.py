@@ -6,7 +6,7 @@ from pathlib import Path
 
 from reef_azbatch.node.bootstrap.cache import InstallerFailed
 from reef_azbatch.node.bootstrap.plan import START_SCRIPT
-from reef_azbatch.node.bootstrap.redaction import redact
+from reef_azbatch.protocol.redaction import redact
 
 # With our own sentence, this fits in the 4 KB that the driver quotes.
 WORDS_BYTES = 3400

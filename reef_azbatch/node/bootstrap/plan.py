@@ -1,15 +1,31 @@
 """What the driver tells a task to build and run. Batch shows it, so the user's words stay in parcels."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
-
-from reef_azbatch.node.bootstrap.sealing import Sealed
 
 # Under the task's working folder.
 START_SCRIPT, BUILDER = "reef-bootstrap.sh", "reef-bootstrap.pyz"
 # In a parcel of requirements.
 REQUIREMENTS_FILE, CONSTRAINTS_FILE = "requirements.txt", "constraints.txt"
+USER_PYTHON = "REEF_USER_PYTHON"  # The interpreter of the user's environment.
+USER_PATH = "REEF_USER_PATH"  # Where no environment is built, the folder of the user's modules.
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """Its repr is the same for the same text, so that a later job finds the environment built."""
+
+    checksum: str  # Of the text itself.
+    parcel: str = field(repr=False)
+    key: str = field(repr=False)  # Random, and used for this one text.
+
+
+def apply_key(key: str, data: bytes) -> bytes:
+    """Seals, and also opens. A bare node has only the standard library, whose one stream is SHAKE."""
+    stream = hashlib.shake_256(bytes.fromhex(key)).digest(len(data))
+    return (int.from_bytes(data, "big") ^ int.from_bytes(stream, "big")).to_bytes(len(data), "big")
 
 
 class BootstrapVariable:
@@ -19,10 +35,6 @@ class BootstrapVariable:
     PLAN = PREFIX + "PLAN"
     VERSION = PREFIX + "VERSION"  # Of Python, such as 3.12.
     INTERPRETER = PREFIX + "INTERPRETER"  # The one to build on, if the settings name it.
-
-
-USER_PYTHON = "REEF_USER_PYTHON"  # The interpreter of the user's environment.
-USER_PATH = "REEF_USER_PATH"  # Where no environment is built, the folder of the user's modules.
 
 
 class BootstrapFailed(Exception):

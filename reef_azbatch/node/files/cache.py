@@ -22,8 +22,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from reef_azbatch.node.files.storage import Abandoned
-from reef_azbatch.node.messages import Explained
 from reef_azbatch.node.system import locks, remove_tree
+from reef_azbatch.node.system.messages import Explained
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol.shim_pb2 import Input
 

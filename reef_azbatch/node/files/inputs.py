@@ -11,8 +11,8 @@ from pathlib import Path
 from reef_azbatch.node.files.cache import Cache, Links, written_to
 from reef_azbatch.node.files.links import LinkBook
 from reef_azbatch.node.files.storage import Storage
-from reef_azbatch.node.messages import Explained, presentable
-from reef_azbatch.node.threads import Threads, to_the_end
+from reef_azbatch.node.system.messages import Explained, presentable
+from reef_azbatch.node.system.threads import Threads, to_the_end
 from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.protocol.shim_pb2 import Input
 

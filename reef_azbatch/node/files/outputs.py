@@ -1,27 +1,30 @@
 """Stores a process's declared outputs: as plain blobs, or as one tar that is streamed to spare the disk."""
 
 import asyncio
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, cast
+from urllib.parse import quote
 
+from reef_azbatch.node.files.links import LinkBook
 from reef_azbatch.node.files.matching import Selection
-from reef_azbatch.node.files.plain_outputs import PlainOutputs
-from reef_azbatch.node.files.storage import Storage
-from reef_azbatch.node.files.uploads import Upload
-from reef_azbatch.node.messages import Explained, describe, presentable
-from reef_azbatch.node.threads import Threads
+from reef_azbatch.node.files.storage import BLOCK_BYTES, Rejected, Storage
+from reef_azbatch.node.files.uploads import NewBlob, Upload
+from reef_azbatch.node.system.messages import Explained, describe, presentable
+from reef_azbatch.node.system.threads import Threads
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol.shim_pb2 import StoredOutputs
 
 MOST_PROBLEMS = 20
 _PARALLEL_UPLOADS = 4
 _DRIVER_AWAY_SECONDS = 30
+_PARALLEL_PLAIN_UPLOADS = 8
 
 
 class Outputs:
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        self.storage = storage
         self._plain = PlainOutputs(storage, storage.links)
         self._disk = Threads(2)
         self._network = Threads(_PARALLEL_UPLOADS)
@@ -45,7 +48,7 @@ class Outputs:
         try:
             # Each plain blob needs a link from the driver, which may be gone for good. The tar's is at hand.
             while not stored and not (await asyncio.wait([storing], timeout=1))[0]:
-                if self._storage.links.longest_wait() > _DRIVER_AWAY_SECONDS:
+                if self.storage.links.longest_wait() > _DRIVER_AWAY_SECONDS:
                     stored, _ = await self._store_tar(files, blob)
             problems, names = await storing
         finally:
@@ -70,7 +73,7 @@ class Outputs:
             return None, [f"Could not read the outputs: {describe(error)}."]
 
     def _upload(self, members: list[tuple[str, Path]], blob: str) -> StoredOutputs:
-        upload = Upload(self._storage, blob)
+        upload = Upload(self.storage, blob)
         archive.pack(members, cast(IO[bytes], upload))
         upload.commit()
         return StoredOutputs(sha256=upload.digest.hexdigest(), size=upload.size)
@@ -80,3 +83,48 @@ def _abridged(problems: list[str]) -> list[str]:
     if len(problems) <= MOST_PROBLEMS:
         return problems
     return [*problems[:MOST_PROBLEMS], f"There were {len(problems) - MOST_PROBLEMS} more such problems."]
+
+
+class PlainOutputs:
+    def __init__(self, storage: Storage, links: LinkBook) -> None:
+        self._storage = storage
+        self._links = links
+        self._network = Threads(_PARALLEL_PLAIN_UPLOADS)
+
+    async def store(self, members: Sequence[tuple[str, Path]], prefix: str) -> tuple[list[str], set[str]]:
+        """Return what went wrong, and the names that were stored."""
+        waiting = deque(members)
+        problems: list[str] = []
+        fatal: list[str] = []
+        stored: set[str] = set()
+
+        async def work() -> None:
+            while waiting and not fatal:
+                name, path = waiting.popleft()
+                if any(c < " " or c == "\\" or "\ud800" <= c <= "\udfff" for c in name):
+                    problems.append(f"{name!r} was skipped: a blob cannot have that name. Rename it.")
+                    continue
+                blob = prefix + quote(name, safe="/=")
+                try:
+                    with self._links.wanted(blob):
+                        await self._network.run(self._upload, path, blob)
+                    stored.add(name)
+                except Rejected as error:
+                    problems.append(f"Could not upload {name!r}. {error}")
+                except Explained as error:
+                    # The other files would each wait as long, to fail in the same way.
+                    fatal.append(f"Could not upload {name!r}. {error}")
+                except OSError as error:
+                    problems.append(f"Could not read {name!r}: {describe(error)}.")
+
+        await asyncio.gather(*(work() for _ in range(_PARALLEL_PLAIN_UPLOADS)))
+        if more := len(fatal[1:]) + len(waiting):
+            fatal[1:] = [f"For that reason, {more} more of the outputs were not uploaded."]
+        return fatal + sorted(problems), stored
+
+    def _upload(self, path: Path, blob: str) -> None:
+        upload = NewBlob(self._storage, blob)
+        with path.open("rb") as file:
+            while block := file.read(BLOCK_BYTES):
+                upload.write(block)
+        upload.commit()

@@ -7,7 +7,7 @@ import re
 import resource
 import signal
 
-from reef_azbatch.node.system.sighting import Sighting
+from reef_azbatch.node.system.process_info import ProcessInfo
 
 ADOPTS_ORPHANS = True
 MAXRSS_UNIT = 1024
@@ -60,7 +60,7 @@ def may_have_orphans() -> bool:
     return True
 
 
-def unshared_memory(process: Sighting) -> int:
+def unshared_memory(process: ProcessInfo) -> int:
     """The process's own share of memory, without mapped files, which the kernel can drop at will."""
     try:
         sizes = dict(re.findall(rb"^(Pss\w*): +(\d+)", _read(process.pid, "smaps_rollup"), re.MULTILINE))
@@ -95,7 +95,7 @@ class ProcessTable:
         # A stranger never becomes a descendant, so it is read once. The inode shows a reused pid.
         self._strangers: dict[int, int] = {}
 
-    def scan(self) -> list[Sighting]:
+    def scan(self) -> list[ProcessInfo]:
         """Every process that may descend from this one."""
         me = os.getpid()
         with os.scandir("/proc") as entries:
@@ -116,11 +116,11 @@ class ProcessTable:
         return found
 
 
-def _sight(pid: int) -> Sighting:
+def _sight(pid: int) -> ProcessInfo:
     fields = _stat_fields(pid)
     parent, group, session = map(int, fields[1:4])
     birth, virtual, pages = map(int, fields[19:22])
-    return Sighting(pid, parent, group, session, birth, pages * _PAGE_BYTES, virtual)
+    return ProcessInfo(pid, parent, group, session, birth, pages * _PAGE_BYTES, virtual)
 
 
 def _mark(pid: int) -> int | None:

@@ -5,7 +5,7 @@ import os
 
 import psutil
 
-from reef_azbatch.node.system.sighting import Sighting
+from reef_azbatch.node.system.process_info import ProcessInfo
 
 ADOPTS_ORPHANS = False
 MAXRSS_UNIT = 1
@@ -31,7 +31,7 @@ def may_have_orphans() -> bool:
     return True
 
 
-def unshared_memory(process: Sighting) -> int:
+def unshared_memory(process: ProcessInfo) -> int:
     try:
         return int(psutil.Process(process.pid).memory_full_info().uss)
     except psutil.AccessDenied:
@@ -53,7 +53,7 @@ def handles_signal(pid: int, number: int) -> bool:
 
 
 class ProcessTable:
-    def scan(self) -> list[Sighting]:
+    def scan(self) -> list[ProcessInfo]:
         """Every process that may descend from this one."""
         born = psutil.Process().create_time()
         found = []
@@ -64,5 +64,7 @@ class ProcessTable:
                 if pid != os.getpid() and birth >= born and process.status() != psutil.STATUS_ZOMBIE:
                     memory = process.memory_info()
                     group, session = os.getpgid(pid), os.getsid(pid)
-                    found.append(Sighting(pid, process.ppid(), group, session, birth, memory.rss, memory.vms))
+                    found.append(
+                        ProcessInfo(pid, process.ppid(), group, session, birth, memory.rss, memory.vms)
+                    )
         return found

@@ -18,12 +18,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reef_azbatch.node.messages import log
 from reef_azbatch.node.system import kernel
 from reef_azbatch.node.system.guardian import send_signal
-from reef_azbatch.node.system.sighting import Sighting
+from reef_azbatch.node.system.messages import log
+from reef_azbatch.node.system.process_info import ProcessInfo
 from reef_azbatch.node.system.startup import Lifeline
-from reef_azbatch.node.threads import Threads
+from reef_azbatch.node.system.threads import Threads
 
 _UNKILLABLE_AFTER_SECONDS = 10.0
 # The kernel's counters of resident pages are approximate.
@@ -63,7 +63,7 @@ class Tree:
         return kernel.handles_signal(self.pid, number)
 
 
-Census = dict[Tree, list[Sighting]]
+Census = dict[Tree, list[ProcessInfo]]
 
 
 class Trees:
@@ -162,7 +162,7 @@ class Trees:
             self._next_census = None
             return self._attribute(await self._scanner.run(self._table.scan))
 
-    async def _members(self, tree: Tree) -> list[Sighting]:
+    async def _members(self, tree: Tree) -> list[ProcessInfo]:
         # Twice, since a process that forks and exits during a scan can hide from it.
         for _ in range(2):
             if tree.ended.done() and not kernel.may_have_orphans():
@@ -171,14 +171,14 @@ class Trees:
                 return members
         return []
 
-    def _attribute(self, processes: list[Sighting]) -> Census:
+    def _attribute(self, processes: list[ProcessInfo]) -> Census:
         live = set(self._trees.values())
         by_session = {tree.pid: tree for tree in live if tree.pid}
         children = defaultdict(list)
         for process in processes:
             children[process.parent].append(process)
 
-        def suspects_of(process: Sighting) -> set[Tree]:
+        def suspects_of(process: ProcessInfo) -> set[Tree]:
             if owner := by_session.get(process.session) or self._trees.get(process.mark or 0):
                 return {owner}
             if earlier := self._suspects.get((process.pid, process.birth), set()) & live:
@@ -244,7 +244,7 @@ def _spawn(tree: Tree, command: Command, before: Callable[[], None]) -> None:
     tree.pipes = [reader for reader, _writer in pipes]
 
 
-def _signal_groups(members: Iterable[Sighting], number: int) -> None:
+def _signal_groups(members: Iterable[ProcessInfo], number: int) -> None:
     """By group, which also reaches a child forked since the scan."""
     # A child that is only just forked is still in the shim's own group.
     for group in {member.group for member in members if member.group > 0} - {os.getpgrp()}:

@@ -15,7 +15,7 @@ from reef_azbatch.work.executor.futures import LightFuture
 
 if TYPE_CHECKING:
     from reef_azbatch.driver.event_queue import Promise
-    from reef_azbatch.driver.file_scan import Scanned
+    from reef_azbatch.storage.file_scan import Scanned
     from reef_azbatch.work.executor.messages import Messages
     from reef_azbatch.work.executor.runner import CallRunner
     from reef_azbatch.work.executor.worker import Worker

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from reef_azbatch.core.notices import Exit
 from reef_azbatch.driver.container import Container
-from reef_azbatch.driver.file_scan import Files
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.errors import (
     BadInput,
@@ -21,6 +20,7 @@ from reef_azbatch.errors import (
     ReefError,
 )
 from reef_azbatch.protocol.calls import Body, Kind
+from reef_azbatch.storage.file_scan import Files
 from reef_azbatch.work.executor.call import Call, CallEnded, Needs, Work
 from reef_azbatch.work.executor.resolver import load_error
 from reef_azbatch.work.executor.runner import CallRunner, refuse

@@ -16,12 +16,12 @@ from functools import partial
 from itertools import islice
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
-from reef_azbatch.driver.file_scan import Files, Scanned, scan
-from reef_azbatch.driver.loop.forks import in_fork, refuse_in_fork
 from reef_azbatch.driver.manager import ResourceManager, check_size
 from reef_azbatch.errors import BadInput
+from reef_azbatch.forks import in_fork, refuse_in_fork
 from reef_azbatch.protocol.calls import Kind
 from reef_azbatch.settings import Settings
+from reef_azbatch.storage.file_scan import Files, Scanned, scan
 from reef_azbatch.units import parse_count, parse_limit
 from reef_azbatch.work.executor.autoscaler import Autoscaler
 from reef_azbatch.work.executor.call import Call, Needs, Work

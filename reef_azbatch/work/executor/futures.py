@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from reef_azbatch.driver.loop.forks import refuse_in_fork
+from reef_azbatch.forks import refuse_in_fork
 
 T = TypeVar("T")
 _RLock: Any = type(threading.RLock())

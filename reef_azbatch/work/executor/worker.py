@@ -5,6 +5,7 @@ It decides nothing. Hold its runner's lock for every method but the channel's th
 
 from __future__ import annotations
 
+import codecs
 import itertools
 import math
 import sys
@@ -16,13 +17,13 @@ from reef_azbatch.core.notices import EndReason, Exit
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.link.channel import Channel
+from reef_azbatch.driver.output import Output
 from reef_azbatch.errors import EvaluatorDied, PythonMismatch, ReefError
 from reef_azbatch.journal.meter import Meter
 from reef_azbatch.protocol.calls import EXIT_PYTHON_MISMATCH, WORK, Body, Decoder, Kind, header
 from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
 from reef_azbatch.work.executor.call import Call, CallMessage, CallProgress, Work
 from reef_azbatch.work.executor.messages import Messages
-from reef_azbatch.work.executor.printer import Printer
 from reef_azbatch.work.snapshots.deliveries import Deliveries
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ RESULT = int(Kind.RESULT)
 _ENDINGS = frozenset(map(int, (RESULT, Kind.ERROR, Kind.STOPPED, Kind.SUSPENDED, Kind.NO_CONTEXT)))
 
 Reply = tuple[Call[Any], int, Body]  # With the kind of packet that ended the call.
+LONGEST_HELD_CHARACTERS = 1 << 16
 
 
 class Worker:
@@ -213,3 +215,30 @@ class Worker:
 
 def was_stopped(outcome: Exit | ReefError) -> bool:
     return isinstance(outcome, Exit) and outcome.reason is EndReason.STOPPED
+
+
+class Printer:
+    def __init__(self) -> None:
+        self._decoders = {
+            name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")
+        }
+        self._held = {"stdout": "", "stderr": ""}
+
+    def __call__(self, output: Output) -> None:
+        text = self._held[output.stream] + self._decoders[output.stream].decode(output.data)
+        # A carriage return ends a line too, so that progress bars move.
+        end = (
+            len(text) if len(text) > LONGEST_HELD_CHARACTERS else max(text.rfind("\n"), text.rfind("\r")) + 1
+        )
+        self._held[output.stream] = text[end:]
+        _write(output.stream, text[:end])
+
+    def flush(self) -> None:
+        for name, text in self._held.items():
+            _write(name, text)
+
+
+def _write(name: str, text: str) -> None:
+    if text and (stream := getattr(sys, name)):
+        stream.write(text)
+        stream.flush()

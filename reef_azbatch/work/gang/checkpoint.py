@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from reef_azbatch.driver.file_scan import Piece, StrPath, scan
+from reef_azbatch.driver.launch_spec import check_inner_folder
 from reef_azbatch.errors import BadInput
+from reef_azbatch.storage.file_scan import Piece, StrPath, scan
 
 
 class Checkpoint:
@@ -19,16 +20,11 @@ class Checkpoint:
     """
 
     def __init__(self, name: str, resume_from: StrPath | None) -> None:
-        parts = name.rstrip("/").split("/") if isinstance(name, str) else [""]
-        if any(part in ("", ".", "..") or set(part) & set("*?[\\\0") for part in parts):
-            raise BadInput(
-                f"checkpoint must name a folder inside the working folder, such as 'ckpt', not {name!r}."
-            )
+        self.name = check_inner_folder(name, "checkpoint")
         if resume_from is not None and not (
             isinstance(resume_from, str | os.PathLike) and os.path.isdir(resume_from)
         ):
             raise BadInput(f"There is no folder {resume_from} to resume from. Check the path.")
-        self.name = "/".join(parts)
         self.saved = None if resume_from is None else Path(resume_from).absolute()
         self._is_ours = False
 
@@ -40,7 +36,7 @@ class Checkpoint:
     def gather(self, outputs: Iterable[Path], into: Path) -> None:
         """Apply each rank's changes: all may write one file, or each its own. The first of `outputs` wins.
 
-        A rank that was lost has no outputs, and so changes nothing.
+        For a rank that was lost, what its node last saved stands in.
         """
         returned = [_contents(folder / self.name) for folder in outputs if (folder / self.name).is_dir()]
         if not returned:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.events import Event, Exited, Posted, Waiting
-from reef_azbatch.driver.file_scan import Scanned, StrPath
 from reef_azbatch.driver.launch_spec import (
     Command,
     LaunchOptions,
@@ -26,9 +25,11 @@ from reef_azbatch.driver.launch_spec import (
 from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.driver.output import Output
+from reef_azbatch.driver.process import Process
 from reef_azbatch.errors import BadInput, GangFailed, JobEnded, ReefError
 from reef_azbatch.protocol.contract import MATCHED_NOTHING
 from reef_azbatch.settings import Settings
+from reef_azbatch.storage.file_scan import Scanned, StrPath
 from reef_azbatch.units import counted, parse_count
 from reef_azbatch.work.gang.attempt import SURVEY_TAG, Attempt, GangFailure
 from reef_azbatch.work.gang.checkpoint import Checkpoint
@@ -208,6 +209,7 @@ class Gang:
                     raise
 
     def _begin(self) -> Attempt:
+        self._processes: list[Process] = []
         files = self._spec.files
         if self._checkpoint:
             files += self._checkpoint.pieces(self._manager.settings.results_dir)
@@ -224,12 +226,14 @@ class Gang:
         environments = [each | ours | dict(self._options.get("env") or {}) for each in variables]
         for rank, member in enumerate(members):
             own = LaunchOptions(files=files, env=environments[rank], outputs=self._spec.outputs, tag=rank)
+            if self._checkpoint:
+                own["save_folder"] = self._checkpoint.name
             if self._on_rank_output:
                 own["on_output"] = partial(self._on_rank_output, rank)
             if folder := self._spec.output_folder:
                 suffix = f".restart-{self.restarted}" if self.restarted else ""
                 own["output_folder"] = f"{folder}-{rank}{suffix}"
-            member.launch(self._spec.command, **self._options | own)
+            self._processes.append(member.launch(self._spec.command, **self._options | own))
         master = "{MASTER_ADDR}:{MASTER_PORT}".format_map(environments[0])
         self._manager.promise().post(GangStarted(self, self.restarted, tuple(members), master))
 
@@ -262,6 +266,7 @@ class Gang:
 
     def _keep_checkpoint(self, attempt: Attempt) -> None:
         outputs = [exited.outputs for exited in self.exits if exited.outputs]
+        outputs += [process.saved for process in self._processes if process.saved]
         if self._checkpoint and outputs:
             into = outputs[0].with_name(f"checkpoint-{attempt.request.containers[0].id}")
             try:
@@ -284,7 +289,7 @@ def check_gang_launch(
     resume_from: StrPath | None,
     settings: Settings,
 ) -> tuple[LaunchSpec, Checkpoint | None]:
-    for name in options.keys() & {"tag", "channel"}:
+    for name in options.keys() & {"tag", "channel", "save_folder"}:
         raise BadInput(f"A gang's launches take no {name}. Leave it out.")
     if checkpoint is None:
         if resume_from is not None:

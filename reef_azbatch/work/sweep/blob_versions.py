@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import BadInput
-from reef_azbatch.work.sweep import formats
+from reef_azbatch.storage import records
 from reef_azbatch.work.sweep.description import file_differences
 from reef_azbatch.work.sweep.ledger import Ledger
 
@@ -27,9 +27,9 @@ def check_blobs(
     if not (now := manager._blob_versions()):
         return
     if not ledger.done or (record := read()) is None:
-        write(formats.encode(BlobVersions(now)))
+        write(records.encode(BlobVersions(now)))
         return
-    before = formats.decode(BlobVersions, record, BLOBS).versions
+    before = records.decode(BlobVersions, record, BLOBS).versions
     for change in file_differences(before, now, before.keys() | now.keys(), "The blob"):
         raise BadInput(
             f"The sweep's results so far come from other inputs. {change} Undo that to resume, or start anew."

@@ -3,7 +3,6 @@
 import errno
 import glob
 import os
-import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -46,8 +45,7 @@ from reef_azbatch.work.sweep.template import MARK, fill
 SAME_LAUNCH_ERRORS = 5
 # Unless the items have so many characters that they may be past Linux's limit for one argument.
 LONG_ITEM = 30_000
-_NOT_COLLECTED = re.compile(r"The outputs were not collected \(\[Errno (\d+)\]")
-# Others, such as a name that is too long, are about one item's files.
+# Other errors, such as a name that is too long, are about one item's files.
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.EACCES)
 
 
@@ -192,8 +190,8 @@ class CommandRunner:
             self._idle.remove(container)
 
     def _on_exit(self, run: Try, exited: Exited) -> None:
-        if error := _disk_error(exited):
-            run.spoil(error)
+        if (number := exited.collect_errno) in _DISK_ERRORS:
+            run.spoil(OSError(number, os.strerror(number)))
         outcome = _outcome(run, exited.process)(
             ok=exited.ok,
             message=" ".join([f"It {exited.message}.", *exited.output_errors]),
@@ -242,14 +240,6 @@ class CommandRunner:
             run, Shelf.TRIES if again else Shelf.DONE if outcome.ok else Shelf.FAILED, outcome, files
         )
         return again
-
-
-def _disk_error(exited: Exited) -> OSError | None:
-    """Why this machine's disk could not take the outputs, which the event tells only in words."""
-    for message in exited.output_errors:
-        if (match := _NOT_COLLECTED.match(message)) and (number := int(match[1])) in _DISK_ERRORS:
-            return OSError(number, os.strerror(number))
-    return None
 
 
 def _outcome(run: Try, process: Process | None) -> Callable[..., Outcome]:

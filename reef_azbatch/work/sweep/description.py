@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from reef_azbatch.driver.file_scan import Piece
-from reef_azbatch.driver.folder_contents import FORMAT_FILE, SWEEP_FOLDER, SWEEP_LOCK, is_left_out
+from reef_azbatch.storage.file_scan import Piece
+from reef_azbatch.storage.folder_contents import FORMAT_FILE, SWEEP_FOLDER, SWEEP_LOCK, is_left_out
 from reef_azbatch.work.sweep import shipped, variables
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.plan import Plan
@@ -28,7 +28,7 @@ class Description:
     id: str | None = None  # Of a detached sweep.
     # By setting, the checksums of what the command runs on. None where the sweep did not record them.
     program: Program | None = None
-    env: dict[str, str] | None = None  # The hash of each variable of a command. None where not recorded.
+    env: dict[str, str] | None = None  # The hash of each variable. None where not recorded.
     salt: str | None = None
 
 
@@ -52,7 +52,7 @@ def describe(
         each=shipped.checksums(itertools.chain.from_iterable(own)),
         id=id,
         program=program,
-        env=variables.hashes(plan.env, salt) if plan.command else None,
+        env=variables.hashes(plan.env, salt),
         salt=salt,
     )
 

@@ -3,17 +3,18 @@
 import contextlib
 import errno
 import os
-import shlex
 import shutil
-import sqlite3
 from collections.abc import Container, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from reef_azbatch.driver.folder_contents import SWEEP_FOLDER, SWEEP_LOCK
+import filelock
+
 from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.journal.records import SUBMITTED_FOLDER
-from reef_azbatch.work.sweep import formats, variables
+from reef_azbatch.storage import records
+from reef_azbatch.storage.folder_contents import SWEEP_FOLDER, SWEEP_LOCK
+from reef_azbatch.work.sweep import variables
 from reef_azbatch.work.sweep.blob_versions import BLOBS
 from reef_azbatch.work.sweep.description import (
     Description,
@@ -57,7 +58,7 @@ class ResultsFolder:
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
-        self._lock.close()
+        self._lock.release()
 
     def check(self) -> Description | None:
         """Raises BadInput if a name that a sweep writes or deletes is someone else's. It only reads."""
@@ -114,12 +115,9 @@ class ResultsFolder:
                 f"{self.path} holds the results of a different sweep. {' '.join(changes)} "
                 "Undo that to resume, or name another folder."
             )
-        changed = variables.changed(earlier.env, description.env) if ledger.done else []
-        if names := [n for n in changed if n not in may_change and not variables.CREDENTIAL.fullmatch(n)]:
-            options = shlex.join(word for name in names for word in ("--allow-env-change", name))
-            raise BadInput(
-                f"The results in {self.path} come from a run whose --env differs in {', '.join(names)}. Undo "
-                f"that to resume, or name another folder. If the results do not depend on it, add {options}"
+        if ledger.done:
+            variables.refuse_changes(
+                earlier.env, description.env, may_change, f"in {self.path}", "name another folder"
             )
         # What the next resumption is compared with.
         program = description.program if earlier.program is None or not ledger.done else earlier.program
@@ -135,9 +133,9 @@ class ResultsFolder:
         if not file.exists():
             return None
         try:
-            description = formats.decode(Description, file.read_bytes(), file)
+            description = records.decode(Description, file.read_bytes(), file)
         except ReefError as error:
-            if isinstance(error, formats.TooNew) and self._private.is_dir():
+            if isinstance(error, records.TooNew) and self._private.is_dir():
                 raise
             raise BadInput(
                 f"{file} is not a sweep's, or is damaged, and is left as it is. Name a new or empty folder."
@@ -183,7 +181,7 @@ class ResultsFolder:
         return filter(None, (Entry.parse(shelf, name, self._count) for shelf, name in self._names()))
 
     def _describe(self, description: Description) -> None:
-        self._replace(self.path / DESCRIPTION, formats.encode(description))
+        self._replace(self.path / DESCRIPTION, records.encode(description))
 
     def _replace(self, file: Path, content: bytes) -> None:
         (staged := self.work / file.name).write_bytes(content)
@@ -209,7 +207,7 @@ class ResultsFolder:
     def _usable(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.Error) as error:
+        except OSError as error:
             why = getattr(error, "strerror", None) or error
             raise BadInput(f"Results cannot be kept in {self.path}: {why}. Name another folder.") from None
 
@@ -218,16 +216,11 @@ class ResultsFolder:
             with contextlib.suppress(FileNotFoundError), os.scandir(self.path / shelf.value) as found:
                 yield from ((shelf.value, item.name) for item in found)
 
-    def _take_lock(self) -> sqlite3.Connection:
-        # SQLite's is the standard library's one lock that works on every system and dies with its holder.
-        lock = sqlite3.connect(self._private / SWEEP_LOCK, timeout=0, isolation_level=None)
+    def _take_lock(self) -> filelock.BaseFileLock:
+        lock = filelock.FileLock(self._private / SWEEP_LOCK, blocking=False, thread_local=False)
         try:
-            lock.execute("PRAGMA journal_mode = OFF")
-            lock.execute("BEGIN EXCLUSIVE")
-        except sqlite3.Error as error:
-            lock.close()
-            if "locked" not in str(error):
-                raise
+            lock.acquire()
+        except filelock.Timeout:
             raise BadInput(
                 f"Another map or fetch is using {self.path}. Wait for it to end, or name another folder."
             ) from None

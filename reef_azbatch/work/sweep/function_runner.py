@@ -10,10 +10,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from reef_azbatch.driver.file_scan import Files
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import ContainerLost, EvaluatorDied, PythonMismatch, ReefError
 from reef_azbatch.settings import Settings
+from reef_azbatch.storage.file_scan import Files
 from reef_azbatch.units import MIB
 from reef_azbatch.work.executor.executor import Executor
 from reef_azbatch.work.follow import TICK_SECONDS

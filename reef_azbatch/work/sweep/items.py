@@ -14,9 +14,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
-from reef_azbatch.driver.folder_contents import holds_a_sweep, is_left_out
 from reef_azbatch.driver.launch_spec import MAX_COMMAND_BYTES
 from reef_azbatch.errors import BadInput
+from reef_azbatch.storage.folder_contents import holds_a_sweep, is_left_out
 from reef_azbatch.units import MIB, format_size
 from reef_azbatch.work.sweep.own_files import OwnOutput
 

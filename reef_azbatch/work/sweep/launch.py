@@ -1,20 +1,22 @@
 """All that a driver in the pool starts from, packed so that no later round needs this machine."""
 
-import io
 import sys
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import IO, Any
 
-from reef_azbatch.driver.bootstrap.local_files import module_members
-from reef_azbatch.driver.file_scan import Piece
+from reef_azbatch.environment.local_files import module_members
 from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE
+from reef_azbatch.protocol import archive
+from reef_azbatch.protocol.redaction import redact
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.sources import ACCOUNT_VARIABLES, variable_of
+from reef_azbatch.storage.file_scan import Piece
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.plan import Plan
+from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.shipped import Member, member_for, members
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -47,10 +49,17 @@ class Launch:
     settings: dict[str, str] = field(repr=False)
     has_requirements: bool
     python: str = PYTHON
+    # What each job must be given, since it is not stored. Version 0.1.0 stored it in the fields above.
+    variables: list[str] = field(default_factory=list)
+    signed_urls: list[str] = field(default_factory=list)
+    secret_settings: list[str] = field(default_factory=list)
 
-    def read_plan(self) -> Plan:
+    def read_plan(self, secrets: Secrets) -> Plan:
         known = {item.name for item in fields(Plan)}
-        return Plan(**{name: value for name, value in self.plan.items() if name in known})
+        plan = Plan(**{name: value for name, value in self.plan.items() if name in known})
+        return replace(
+            plan, env=plan.env | secrets.env, outputs_to=plan.outputs_to and secrets.signed(plan.outputs_to)
+        )
 
     def settings_with(self, given: Settings) -> Settings:
         """The sweep's own settings, under whatever is set here. A pool named here replaces its pool."""
@@ -58,7 +67,8 @@ class Launch:
         if given.pool_id or given.vm_size or given.pool_name:
             own = {name: value for name, value in own.items() if name not in _POOL}
         else:
-            changes = {name: value for name, value in changes.items() if name not in _POOL}
+            left_out = _POOL - set(self.secret_settings)
+            changes = {name: value for name, value in changes.items() if name not in left_out}
         return Settings(**{name: getattr(given, name) for name in _SIGN_IN}, **dict[str, Any](own | changes))
 
 
@@ -66,6 +76,14 @@ def settings_to_keep(settings: Settings) -> dict[str, str]:
     variables = settings.to_environment()
     names = (item.name for item in fields(settings) if item.name not in _NOT_KEPT)
     return {name: variables[variable_of(name)] for name in names if variable_of(name) in variables}
+
+
+def secret_settings(settings: Settings) -> list[str]:
+    """Those that are set and may hold a password. Scripts are among them, but only requirements with one."""
+    names = [item.name for item in fields(settings) if not item.repr and item.name not in _NOT_KEPT]
+    found = [name for name in names if getattr(settings, name)]
+    texts = [text.decode() for text in _requirement_files(settings).values() if isinstance(text, bytes)]
+    return found + ["requirements"] * any(redact(text) != text for text in texts)
 
 
 def pack_inputs(
@@ -83,38 +101,28 @@ def pack_inputs(
             yield from member_for(f"{EACH}/{item.number}", Path(item.text))
         modules = module_members(settings.modules, settings.results_dir)
         for name, source in modules.items():
-            yield from _member(f"{MODULES}/{name}", source)
+            yield from member_for(f"{MODULES}/{name}", source)
         # A part of a package must not hide the whole, which the user has named.
         named = {f"{NEIGHBOURS}/{name.partition('/')[0]}" for name in modules}
         for name, path in extras.items():
             if "/".join(name.split("/")[:2]) not in named:
                 yield from member_for(name, path)
 
-    _write(into, everything())
+    with tarfile.open(fileobj=into, mode="w", format=tarfile.GNU_FORMAT) as tar:
+        for member, content in everything():
+            tar.addfile(member, content)
 
 
 def pack_requirements(into: IO[bytes], settings: Settings) -> None:
-    from reef_azbatch.driver.bootstrap.requirements import gather
+    archive.pack(_requirement_files(settings).items(), into)
 
-    found = gather(settings.requirements, settings.results_dir)
-    _write(into, (member for name, source in found.items() for member in _member(name, source)))
+
+def _requirement_files(settings: Settings) -> Mapping[str, Path | bytes]:
+    from reef_azbatch.environment.requirements import gather
+
+    return gather(settings.requirements, settings.results_dir) if settings.requirements else {}
 
 
 def requirements_in(folder: Path) -> tuple[str, ...]:
     """The setting that stands for what `pack_requirements` packed, once that is unpacked in `folder`."""
     return str(folder / REQUIREMENTS_FILE), f'-c "{folder / CONSTRAINTS_FILE}"'
-
-
-def _member(name: str, source: Path | bytes) -> Iterator[Member]:
-    if isinstance(source, Path):
-        yield from member_for(name, source)
-    else:
-        member = tarfile.TarInfo(name)
-        member.size = len(source)
-        yield member, io.BytesIO(source)
-
-
-def _write(into: IO[bytes], found: Iterable[Member]) -> None:
-    with tarfile.open(fileobj=into, mode="w", format=tarfile.GNU_FORMAT) as tar:
-        for member, content in found:
-            tar.addfile(member, content)

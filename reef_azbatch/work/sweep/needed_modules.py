@@ -18,12 +18,12 @@ from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING
 
-from reef_azbatch.driver.folder_contents import Walker
+from reef_azbatch.storage.folder_contents import Walker
 from reef_azbatch.work.snapshots.code_names import with_inner
 from reef_azbatch.work.snapshots.own_modules import NEVER_SENT, find_source
 
 if TYPE_CHECKING:
-    from reef_azbatch.driver.git_ignore import GitIgnore
+    from reef_azbatch.storage.git_ignore import GitIgnore
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ class NeededModules:
                 self._guesses |= {f"{name}.{text}" for each in with_inner(code) for text in _texts(each)}
 
     def _is_ignored(self, path: Path, depth: int) -> bool:
-        from reef_azbatch.driver.git_ignore import GitIgnore  # A node lacks pathspec.
+        from reef_azbatch.storage.git_ignore import GitIgnore  # A node lacks pathspec.
 
         top = path.parents[min(depth, len(path.parents) - 1)]
         if top not in self._patterns:

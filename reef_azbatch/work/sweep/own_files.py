@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from reef_azbatch.driver.file_scan import LoneFile, Pack, Piece
+from reef_azbatch.storage.file_scan import LoneFile, Pack, Piece
 
 STDOUT, STDERR = 1, 2
 

@@ -10,13 +10,15 @@ from concurrent.futures import BrokenExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from reef_azbatch.cloud.blobs import Blob, output_blob
-from reef_azbatch.driver.file_scan import StrPath
+from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import ReefError
 from reef_azbatch.jobs.account import Account, Connection, connect
 from reef_azbatch.settings import Settings
-from reef_azbatch.work.sweep import formats, launch
+from reef_azbatch.storage import records
+from reef_azbatch.storage.file_scan import StrPath
+from reef_azbatch.storage.layout import output_blob
+from reef_azbatch.work.sweep import launch
 from reef_azbatch.work.sweep.blob_versions import BLOBS, check_blobs
 from reef_azbatch.work.sweep.command_runner import CommandRunner, container_count
 from reef_azbatch.work.sweep.folder import ITEMS
@@ -24,6 +26,7 @@ from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.launch import Launch
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
 from reef_azbatch.work.sweep.recorder import RESULT, Outcome, Recorder
+from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.store import INPUTS, LAUNCH, Round, Store
 
 PROGRESS_SECONDS = 60.0
@@ -72,11 +75,11 @@ class _Driver:
         with (self._home / ITEMS).open("wb") as file:
             await store.download(store.blob(ITEMS), file)
         await store.unpack(store.blob(INPUTS), self._home / "inputs")
-        return formats.decode(Launch, await store.read(store.blob(LAUNCH)), store.blob(LAUNCH))
+        return records.decode(Launch, await store.read(store.blob(LAUNCH)), store.blob(LAUNCH))
 
     def work(self, containers: int, log: _Log) -> None:
         record, inputs = self._run(self._unpack), self._home / "inputs"
-        plan = record.read_plan()
+        plan = record.read_plan(secrets := Secrets.received())
         plan = replace(plan, containers=containers or plan.containers)
         items = ItemList(self._home / ITEMS, self.ledger.count)
         settings = self._settings.replace(
@@ -84,7 +87,7 @@ class _Driver:
             modules=[str(path) for path in _children(inputs / launch.MODULES)],
         )
         files: dict[str, StrPath] = {path.name: path for path in _children(inputs / launch.FILES)}
-        files |= record.urls
+        files |= {name: secrets.signed(url) for name, url in record.urls.items()}
         with Recorder(self.ledger, self._home, self._keep, log.kept) as recorder:
             if plan.command is None:
                 from reef_azbatch.work.sweep.function_runner import call_each
@@ -111,13 +114,13 @@ class _Driver:
         )
 
     def _keep(self, entry: Entry, folder: Path) -> None:
-        outcome = formats.decode(Outcome, (folder / RESULT).read_bytes(), RESULT)
+        outcome = records.decode(Outcome, (folder / RESULT).read_bytes(), RESULT)
         collected = (folder / "files").exists()
 
         async def keep(account: Account) -> None:
             await Store(account, self._id).keep(entry, self.ledger.count, self._round, folder)
             if collected and outcome.process:  # The node's own copy, which would be stored twice.
-                await account.blobs.discard(output_blob(self._job_id, outcome.process), patience=5)
+                await account.blobs.discard(output_blob(self._job_id, outcome.process), retry_timeout=5)
 
         self._run(keep)
         shutil.rmtree(folder, ignore_errors=True)

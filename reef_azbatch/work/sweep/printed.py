@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import IO
 
 from reef_azbatch.errors import BadInput
+from reef_azbatch.storage import records
 from reef_azbatch.units import KIB, MIB
-from reef_azbatch.work.sweep import formats
 from reef_azbatch.work.sweep.folder import ResultsFolder, flush, saving
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
 from reef_azbatch.work.sweep.own_files import STDERR, STDOUT, file_behind, path_behind
@@ -108,7 +108,7 @@ class Printed:
             new = stack.enter_context(staged.open("wb"))
             # A run on a terminal between two that print to a file does not make us forget the file.
             target = self._target if self._target.inode else earlier
-            start = new.write(formats.encode(target).replace(b"\n", b"") + b"\n")
+            start = new.write(records.encode(target).replace(b"\n", b"") + b"\n")
             for number, before in enumerate(slots, start=1):
                 if not before or self._ledger.is_missing(number):  # Its folder may have been removed.
                     slot = 0
@@ -125,7 +125,7 @@ class Printed:
         return start
 
     def _read(self, record: IO[bytes]) -> tuple[_Target, Iterator[int]]:
-        target = formats.decode(_Target, record.readline(), self._folder.printed)
+        target = records.decode(_Target, record.readline(), self._folder.printed)
         if os.fstat(record.fileno()).st_size - record.tell() != _SLOT.size * self._ledger.count:
             raise BadInput(f"{self._folder.printed} is damaged. Remove it to resume.")
         blocks = iter(lambda: record.read(MIB), b"")

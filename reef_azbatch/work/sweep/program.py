@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from reef_azbatch.driver.bootstrap.local_files import module_members
-from reef_azbatch.node.bootstrap.redaction import redact
+from reef_azbatch.environment.local_files import module_members
+from reef_azbatch.protocol import archive
+from reef_azbatch.protocol.redaction import redact
 from reef_azbatch.settings import Settings
 from reef_azbatch.work.sweep import shipped
 from reef_azbatch.work.sweep.own_files import OwnOutput
@@ -47,7 +48,7 @@ def describe_program(settings: Settings, skip: Path) -> Program:
 def checksums(members: Iterable[shipped.Member]) -> dict[str, str]:
     own = OwnOutput()
     return {
-        member.name: OWN_OUTPUT if own.lands_at(member.name) else shipped.checksum(content)
+        member.name: OWN_OUTPUT if own.lands_at(member.name) else archive.measure(content)[1]
         for member, content in members
         if content
     }
@@ -55,7 +56,7 @@ def checksums(members: Iterable[shipped.Member]) -> dict[str, str]:
 
 def _of(requirement: str, skip: Path) -> Iterator[tuple[str, str]]:
     """Its local files, and its lines under a name that can hold no password."""
-    from reef_azbatch.driver.bootstrap.requirements import gather  # Most local runs never need it.
+    from reef_azbatch.environment.requirements import gather  # Most local runs never need it.
 
     found = gather([requirement], skip)
     yield from _of_files((_name(n), path) for n, path in found.items() if isinstance(path, Path))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reef_azbatch.driver.output import Output
-from reef_azbatch.work.sweep import formats
+from reef_azbatch.storage import records
 from reef_azbatch.work.sweep.folder import cannot_save, saving
 from reef_azbatch.work.sweep.items import Item
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
@@ -70,7 +70,7 @@ class Try:
     def close(self, outcome: Outcome) -> None:
         with self._turn:  # A lost container's last output may still be on its way.
             self._open = False
-        (self.folder / RESULT).write_bytes(formats.encode(outcome))
+        (self.folder / RESULT).write_bytes(records.encode(outcome))
 
 
 class Recorder:

@@ -19,8 +19,8 @@ from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.errors import ReefError
 from reef_azbatch.jobs.account import Account, Connection
 from reef_azbatch.protocol.by_value import load_reply
+from reef_azbatch.storage import records
 from reef_azbatch.units import MIB
-from reef_azbatch.work.sweep import formats
 from reef_azbatch.work.sweep.folder import saving
 from reef_azbatch.work.sweep.ledger import Ledger, Shelf
 from reef_azbatch.work.sweep.recorder import RESULT, Outcome
@@ -113,7 +113,7 @@ def read_results(connection: Connection, id: str) -> Iterator[Result]:
         )
 
     async def read(blobs: list[Blob], account: Account) -> list[bytes]:
-        return await asyncio.gather(*(account.shelves.read(blob, 0, IN_MEMORY_BYTES) for blob in blobs))
+        return await asyncio.gather(*(account.blobs.read_part(blob, 0, IN_MEMORY_BYTES) for blob in blobs))
 
     found = connection.run(find)
     while blobs := list(itertools.islice(found, PARALLEL_CALLS)):
@@ -142,7 +142,7 @@ class _StoredTar(io.RawIOBase):
         at = self._position
         if at < self._start or at + size > self._start + len(self._block):
             length = max(size, IN_MEMORY_BYTES)
-            self._start, self._block = at, self._run(lambda it: it.shelves.read(self._blob, at, length))
+            self._start, self._block = at, self._run(lambda it: it.blobs.read_part(self._blob, at, length))
         data = self._block[at - self._start : at - self._start + size]
         self._position += len(data)
         return data
@@ -158,5 +158,5 @@ def _result(blob: Blob, stored: _StoredTar) -> Result:
                     files[member.name] = _Content(file, member.size)
     except tarfile.TarError:
         files.clear()
-    outcome = formats.decode(Outcome, files[RESULT].read() if RESULT in files else b"", blob)
+    outcome = records.decode(Outcome, files[RESULT].read() if RESULT in files else b"", blob)
     return Result(outcome.number - 1, outcome.item, outcome.ok, outcome.message, files)

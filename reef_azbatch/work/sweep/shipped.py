@@ -1,6 +1,5 @@
 """The content of shipped files, whichever way a launch would pack them."""
 
-import hashlib
 import io
 import stat
 import tarfile
@@ -8,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from reef_azbatch.driver.file_scan import LoneFile, Pack, Piece, Remote, Snapshot
 from reef_azbatch.errors import BadInput
-from reef_azbatch.units import MIB
+from reef_azbatch.protocol import archive
+from reef_azbatch.storage.file_scan import LoneFile, Pack, Piece, Remote, Snapshot
 
 Member = tuple[tarfile.TarInfo, IO[bytes] | None]
 
@@ -42,14 +41,7 @@ def member_for(name: str, source: Path) -> Iterator[Member]:
 
 
 def checksums(found: Iterable[Member]) -> dict[str, str]:
-    return {member.name: checksum(content) for member, content in found if content}
-
-
-def checksum(content: IO[bytes]) -> str:
-    digest = hashlib.sha256()
-    while block := content.read(MIB):
-        digest.update(block)
-    return digest.hexdigest()
+    return {member.name: archive.measure(content)[1] for member, content in found if content}
 
 
 def urls(pieces: Iterable[Piece], *, with_sas: bool) -> dict[str, str]:

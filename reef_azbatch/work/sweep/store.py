@@ -4,31 +4,27 @@ import asyncio
 import os
 import re
 import secrets
-import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeVar
 
-from reef_azbatch.cloud.blobs import Blob
-from reef_azbatch.cloud.bulk_blobs import claim, pages_under
-from reef_azbatch.cloud.shelves import Listed
+from reef_azbatch.cloud.blobs import Blob, Listed
 from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.jobs.account import Account
 from reef_azbatch.protocol import archive
 from reef_azbatch.settings import OUTPUTS_CONTAINER
-from reef_azbatch.work.sweep import formats
+from reef_azbatch.storage import content, records
 from reef_azbatch.work.sweep.description import Description
 from reef_azbatch.work.sweep.folder import DESCRIPTION
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
-from reef_azbatch.work.sweep.shipped import checksum
 
 T = TypeVar("T")
 
 ID_PREFIX = "sweep-"
-ROOT = Blob(OUTPUTS_CONTAINER, f"sweeps/v{formats.FORMAT}/")
-# What a driver starts from. They may hold secrets, so they go once every item has succeeded.
+ROOT = Blob(OUTPUTS_CONTAINER, f"sweeps/v{records.FORMAT}/")
+# What a driver starts from. They go once every item has succeeded.
 LAUNCH, INPUTS, REQUIREMENTS = "launch.json", "inputs.tar", "requirements.tar"
 PARALLEL_CALLS = 16
 _TRY = re.compile(r"(\w+)/([\d.]+?)(?:-(\d+))?\.tar")
@@ -63,50 +59,48 @@ class Store:
         return Blob(ROOT.container, f"{ROOT.name}{self.id}/{name}")
 
     async def description(self) -> Description:
-        if (content := await self.account.blobs.read(self.blob(DESCRIPTION))) is None:
+        if (stored := await self.account.blobs.read(self.blob(DESCRIPTION))) is None:
             raise BadInput(
-                f"There is no sweep {self.id!r} at {self.account.shelves.url}. "
+                f"There is no sweep {self.id!r} at {self.account.blobs.url}. "
                 "`reef-azbatch sweeps` lists them."
             )
-        return formats.decode(Description, content, self.blob(DESCRIPTION))
+        return records.decode(Description, stored, self.blob(DESCRIPTION))
 
     async def read(self, blob: Blob) -> bytes:
-        if (content := await self.account.blobs.read(blob)) is None:
+        if (stored := await self.account.blobs.read(blob)) is None:
             raise _missing(blob)
-        return content
+        return stored
 
-    async def upload(self, name: str, content: IO[bytes]) -> None:
-        content.seek(0)
-        sha256 = await asyncio.to_thread(checksum, content)
-        size = content.tell()
-        content.seek(0)
-        await self.account.blobs.upload(self.blob(name), content, size, sha256)
+    async def upload(self, name: str, file: IO[bytes]) -> None:
+        await content.upload(self.account.blobs, self.blob(name), file)
 
-    async def download(self, blob: Blob, into: IO[bytes], size: int | None = None) -> None:
-        if size is None and (size := await self.account.blobs.size(blob)) is None:
-            raise _missing(blob)
-        await self.account.blobs.download(blob, size, into.write)
+    async def download(self, blob: Blob, into: IO[bytes]) -> None:
+        await content.download(self.account.blobs, blob, await self._size(blob), into)
 
     async def unpack(self, blob: Blob, folder: Path, size: int | None = None) -> None:
         folder.mkdir()
-        with tempfile.TemporaryFile(dir=folder.parent) as tar:
-            await self.download(blob, tar, size)
-            tar.seek(0)
-            try:
-                await asyncio.to_thread(archive.unpack, tar, folder)
-            except archive.UnsafeArchive as error:
-                raise ReefError(f"Could not unpack {blob}. {error}") from None
+        try:
+            await content.download_archive(self.account.blobs, blob, size or await self._size(blob), folder)
+        except archive.UnsafeArchive as error:
+            raise ReefError(f"Could not unpack {blob}. {error}") from None
 
     async def keep(self, entry: Entry, count: int, round: int, folder: Path) -> None:
         """A blob appears only whole, so a try does too."""
         name = entry.place(count) + ("" if entry.shelf is Shelf.DONE else f"-{round}")
-        with tempfile.TemporaryFile(dir=folder.parent) as tar:
-            await asyncio.to_thread(_pack, folder, tar)
-            await self.upload(f"{name}.tar", tar)
+        paths = (Path(top, name) for top, folders, files in os.walk(folder) for name in folders + files)
+        members = ((path.relative_to(folder).as_posix(), path) for path in paths)
+        await content.upload_archive(
+            self.account.blobs, self.blob(f"{name}.tar"), members, scratch=folder.parent
+        )
+
+    async def _size(self, blob: Blob) -> int:
+        if (size := await self.account.blobs.size(blob)) is None:
+            raise _missing(blob)
+        return size
 
     async def pages(self, count: int) -> AsyncIterator[list[StoredTry]]:
         prefix = self.blob("")
-        async for page in pages_under(self.account.blobs, prefix, patience=self.account.patience):
+        async for page in self.account.blobs.pages(prefix):
             names = ((_TRY.fullmatch(item.blob.name.removeprefix(prefix.name)), item) for item in page)
             yield [
                 StoredTry(entry, int(match[3] or 0), item)
@@ -123,34 +117,33 @@ class Store:
         return ledger
 
     async def rounds(self) -> list[Round]:
-        listed = await self.account.shelves.under(self.blob("rounds/"))
-        return [formats.decode(Round, await self.read(item.blob), item.blob) for item in listed]
+        listed = await self.account.blobs.under(self.blob("rounds/"))
+        return [records.decode(Round, await self.read(item.blob), item.blob) for item in listed]
 
     async def last_round(self) -> Round | None:
-        if not (rounds := await self.account.shelves.under(self.blob("rounds/"))):
+        if not (rounds := await self.account.blobs.under(self.blob("rounds/"))):
             return None
-        return formats.decode(Round, await self.read(rounds[-1].blob), rounds[-1].blob)
+        return records.decode(Round, await self.read(rounds[-1].blob), rounds[-1].blob)
 
     async def claim_round(self, round: Round) -> bool:
-        content = formats.encode(round)
-        return await claim(self.account.blobs, self._round(round), content, patience=self.account.patience)
+        return await self.account.blobs.claim(self._round(round), records.encode(round))
 
     async def write_round(self, round: Round) -> None:
-        await self.account.blobs.write(self._round(round), formats.encode(round))
+        await self.account.blobs.write(self._round(round), records.encode(round))
 
     async def drop_round(self, round: Round) -> None:
-        await self.account.blobs.discard(self._round(round), patience=5)
+        await self.account.blobs.discard(self._round(round), retry_timeout=5)
 
     async def drop_launch(self) -> None:
         for name in (LAUNCH, INPUTS, REQUIREMENTS):
-            await self.account.blobs.discard(self.blob(name), patience=5)
+            await self.account.blobs.discard(self.blob(name), retry_timeout=5)
 
     async def delete(self) -> None:
         last: list[Listed] = []  # So that a deletion that was cut short can be repeated.
-        async for page in pages_under(self.account.blobs, self.blob(""), patience=self.account.patience):
+        async for page in self.account.blobs.pages(self.blob("")):
             last += [item for item in page if item.blob == self.blob(DESCRIPTION)]
-            await for_each([item for item in page if item not in last], self.account.shelves.delete)
-        await for_each(last, self.account.shelves.delete)
+            await for_each([item for item in page if item not in last], self.account.blobs.delete)
+        await for_each(last, self.account.blobs.delete)
 
     def _round(self, round: Round) -> Blob:
         return self.blob(f"rounds/{round.number:04}.json")
@@ -170,11 +163,6 @@ async def for_each(things: list[T], work: Callable[[T], Awaitable[object]]) -> N
         for task in workers:
             task.cancel()
         await asyncio.wait(workers)
-
-
-def _pack(folder: Path, tar: IO[bytes]) -> None:
-    paths = (Path(parent, name) for parent, folders, files in os.walk(folder) for name in folders + files)
-    archive.pack(((path.relative_to(folder).as_posix(), path) for path in paths), tar)
 
 
 def _missing(blob: Blob) -> ReefError:

@@ -2,24 +2,27 @@
 
 import contextlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from reef_azbatch import jobs
+from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.cloud.placement import Head, choose_placement
-from reef_azbatch.driver.file_scan import Files, scan
 from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.jobs.account import Account, Connection, connect
 from reef_azbatch.jobs.node_settings import settings_for_node
 from reef_azbatch.settings import Settings
-from reef_azbatch.work.sweep import formats, launch, shipped
+from reef_azbatch.storage import records
+from reef_azbatch.storage.file_scan import Files, scan
+from reef_azbatch.work.sweep import launch, shipped, variables
 from reef_azbatch.work.sweep.description import describe
 from reef_azbatch.work.sweep.folder import DESCRIPTION, ITEMS
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.launch import Launch
 from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.program import IMAGE_SETTINGS, describe_program
+from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.store import INPUTS, LAUNCH, REQUIREMENTS, Round, Store, new_id
 
 _DRIVER = "from reef_azbatch.work.sweep.pool_driver import main\n\nmain()\n"
@@ -39,20 +42,35 @@ def start(
     description = describe(
         plan, items, pieces, id, describe_program(settings, settings.results_dir.resolve())
     )
-    kept = launch.settings_to_keep(settings)
-    record = Launch(asdict(plan), shipped.urls(pieces, with_sas=True), kept, bool(settings.requirements))
+    urls, secret = shipped.urls(pieces, with_sas=True), launch.secret_settings(settings)
+    secrets = Secrets.of(plan.env, [*urls.values(), plan.outputs_to])
+    record = Launch(
+        asdict(
+            replace(
+                plan,
+                env={},
+                outputs_to=plan.outputs_to and str(parse_blob_url(plan.outputs_to, "outputs_to")),
+            )
+        ),
+        shipped.urls(pieces, with_sas=False),
+        {name: value for name, value in launch.settings_to_keep(settings).items() if name not in secret},
+        has_requirements=bool(settings.requirements) and "requirements" not in secret,
+        variables=list(secrets.env),
+        signed_urls=list(secrets.sas),
+        secret_settings=secret,
+    )
 
     async def upload(account: Account) -> None:
         store = Store(account, id)
-        await account.blobs.prepare(patience=account.patience)
+        await account.blobs.prepare(retry_timeout=account.retry_timeout)
         # First, so that what a killed upload leaves is listed, and can be deleted.
-        await account.blobs.write(store.blob(DESCRIPTION), formats.encode(description))
+        await account.blobs.write(store.blob(DESCRIPTION), records.encode(description))
         with items.path.open("rb") as listed:
             await store.upload(ITEMS, listed)
         await store.upload(INPUTS, inputs)
         if record.has_requirements:
             await store.upload(REQUIREMENTS, requirements)
-        await account.blobs.write(store.blob(LAUNCH), formats.encode(record))
+        await account.blobs.write(store.blob(LAUNCH), records.encode(record))
 
     with connect(settings) as connection, tempfile.TemporaryFile() as inputs:
         connection.run(lambda account: _check_pool(account, plan, send_keys))
@@ -62,7 +80,7 @@ def start(
                 launch.pack_requirements(requirements, settings)
             try:
                 connection.run(upload)
-                _submit(connection, id, 1, settings, None, send_keys)
+                _submit(connection, id, 1, settings, None, send_keys, secrets)
             except BaseException:
                 with contextlib.suppress(ReefError):
                     connection.run(lambda account: Store(account, id).delete())
@@ -71,17 +89,33 @@ def start(
 
 
 def resume(
-    given: Settings, id: str, number: int, containers: int | None, *, send_keys: bool, has_results: bool
+    given: Settings,
+    id: str,
+    number: int,
+    containers: int | None,
+    secrets: Secrets,
+    *,
+    send_keys: bool,
+    has_results: bool,
+    may_change: Container[str],
 ) -> None:
     with connect(given) as connection, tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
-        store = Store(connection.run(_itself), id)
-        record = formats.decode(Launch, connection.run(lambda _: store.read(store.blob(LAUNCH))), LAUNCH)
-        if record.read_plan().command is None and record.python != launch.PYTHON:
+        store = Store(connection.account, id)
+        record = records.decode(Launch, connection.run(lambda _: store.read(store.blob(LAUNCH))), LAUNCH)
+        if record.plan.get("command") is None and record.python != launch.PYTHON:
             raise BadInput(
                 f"The function of sweep {id} was pickled by Python {record.python}, and nodes get the Python "
                 f"of whoever resumes it, which is {launch.PYTHON}. Resume it with Python {record.python}."
             )
+        unset = [name for name in record.secret_settings if not getattr(given, name)]
+        secrets.require(id, record.variables, record.signed_urls, unset)
+        earlier = connection.run(lambda _: store.description())
+        if has_results and earlier.salt:
+            now = variables.hashes(record.read_plan(secrets).env, earlier.salt)
+            variables.refuse_changes(earlier.env, now, may_change, f"of sweep {id}", "start another sweep")
         settings = record.settings_with(given)
+        if "requirements" in record.secret_settings:
+            settings = settings.replace(requirements=given.requirements)
         kept = launch.settings_to_keep(settings)
         for name in IMAGE_SETTINGS if has_results else ():
             if kept.get(name) != record.settings.get(name):
@@ -94,11 +128,7 @@ def resume(
             folder = Path(scratch, "requirements")
             connection.run(lambda _: store.unpack(store.blob(REQUIREMENTS), folder))
             settings = settings.replace(requirements=launch.requirements_in(folder))
-        _submit(connection, id, number, settings, containers, send_keys)
-
-
-async def _itself(account: Account) -> Account:
-    return account
+        _submit(connection, id, number, settings, containers, send_keys, secrets)
 
 
 async def _check_pool(account: Account, plan: Plan, send_keys: bool) -> None:
@@ -108,13 +138,19 @@ async def _check_pool(account: Account, plan: Plan, send_keys: bool) -> None:
         placement = await choose_placement(settings, settings, account.batch, Head.DRIVER)
         placement.shape.share(**plan.size)
         identities = placement.identities
-    settings_for_node(settings, "check", identities, account.shelves.url, send_keys=send_keys)
+    settings_for_node(settings, "check", identities, account.blobs.url, send_keys=send_keys)
 
 
 def _submit(
-    connection: Connection, id: str, number: int, settings: Settings, containers: int | None, send_keys: bool
+    connection: Connection,
+    id: str,
+    number: int,
+    settings: Settings,
+    containers: int | None,
+    send_keys: bool,
+    secrets: Secrets,
 ) -> None:
-    store = Store(connection.run(_itself), id)
+    store = Store(connection.account, id)
     round = Round(number, store.account.batch.now())
     if not connection.run(lambda _: store.claim_round(round)):
         raise BadInput(f"Someone else has just resumed sweep {id}. See `reef-azbatch status {id}`.")
@@ -127,6 +163,7 @@ def _submit(
                 script,
                 [id, number, containers or 0],
                 settings=settings.replace(modules=()),  # The driver finds them among the inputs.
+                env=secrets.variables(),
                 send_keys=send_keys,
             )
     except BaseException:

@@ -2,12 +2,12 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from reef_azbatch.driver.file_scan import Files
+from reef_azbatch.driver.launch_spec import check_environment
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST
 from reef_azbatch.errors import BadInput
 from reef_azbatch.jobs import Job, State
@@ -15,12 +15,14 @@ from reef_azbatch.jobs.account import Account, connect, lasting, run
 from reef_azbatch.jobs.status import read_status
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_batch_id, parse_path
+from reef_azbatch.storage.file_scan import Files
 from reef_azbatch.units import parse_count
 from reef_azbatch.work.sweep import fetching, functions, results, submissions
 from reef_azbatch.work.sweep.fetching import Fetched
 from reef_azbatch.work.sweep.folder import ResultsFolder
 from reef_azbatch.work.sweep.plan import make_plan
 from reef_azbatch.work.sweep.results import Result
+from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.store import ROOT, Round, Store
 
 # A round that has no job after this long was being submitted from a machine that died.
@@ -95,7 +97,7 @@ class Sweep:
     def all(cls, settings: Settings | None = None) -> list["Sweep"]:
         """The account's sweeps, oldest first."""
         settings = lasting(settings)
-        return [cls(id, settings) for id in run(settings, lambda account: account.shelves.folders(ROOT))]
+        return [cls(id, settings) for id in run(settings, lambda account: account.blobs.folders(ROOT))]
 
     def progress(self) -> Progress:
         return run(self._settings, self._look)[0]
@@ -145,12 +147,27 @@ class Sweep:
         self.job().cancel(force=force, grace=grace)
         return self.progress()
 
-    def resume(self, *, max_workers: int | None = None, send_keys: bool = False) -> Progress:
+    def resume(
+        self,
+        *,
+        max_workers: int | None = None,
+        env: Mapping[str, str] | None = None,
+        sas: Iterable[str] = (),
+        allow_env_change: Container[str] = (),
+        send_keys: bool = False,
+    ) -> Progress:
         """Start a new job for the items that are missing or have failed, if there are any.
 
+        Args:
+            env: The sweep's variables, whose values it does not store.
+            sas: Each Blob URL that it was given with a SAS, with a SAS again.
+            allow_env_change: Variables that may differ from the first run's, although items have succeeded.
+
         Raises:
-            BadInput: The sweep is still running.
+            BadInput: The sweep is still running, or a secret is missing.
         """
+        check_environment(env)
+        secrets = Secrets.of({name: os.fspath(value) for name, value in (env or {}).items()}, sas)
         if max_workers is not None:
             max_workers = parse_count(
                 max_workers, "The number of containers", most=MAX_CONTAINERS_PER_REQUEST
@@ -159,7 +176,14 @@ class Sweep:
         if progress.state == "succeeded":
             return progress
         submissions.resume(
-            self._settings, self.id, last + 1, max_workers, send_keys=send_keys, has_results=progress.done > 0
+            self._settings,
+            self.id,
+            last + 1,
+            max_workers,
+            secrets,
+            send_keys=send_keys,
+            has_results=progress.done > 0,
+            may_change=allow_env_change,
         )
         return self.progress()
 

@@ -3,7 +3,10 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Container, Mapping
+
+from reef_azbatch.errors import BadInput
 
 # Such a variable says who may run the sweep, and not what it computes.
 CREDENTIAL = re.compile(
@@ -28,3 +31,20 @@ def changed(old: Mapping[str, str] | None, new: Mapping[str, str] | None) -> lis
     if old is None or new is None:
         return []
     return sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
+
+
+def refuse_changes(
+    old: Mapping[str, str] | None,
+    new: Mapping[str, str] | None,
+    allowed: Container[str],
+    where: str,
+    remedy: str,
+) -> None:
+    if names := [
+        name for name in changed(old, new) if name not in allowed and not CREDENTIAL.fullmatch(name)
+    ]:
+        options = shlex.join(word for name in names for word in ("--allow-env-change", name))
+        raise BadInput(
+            f"The results {where} come from a run whose --env differs in {', '.join(names)}. Undo that to "
+            f"resume, or {remedy}. If the results do not depend on it, add {options}"
+        )

@@ -1,0 +1,1 @@
+"""The Batch service: its REST API, and how it runs pools, jobs and tasks."""

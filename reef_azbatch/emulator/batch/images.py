@@ -1,0 +1,63 @@
+"""The images that pools may name. Whichever is named, tasks run on this machine's own system."""
+
+from collections.abc import Container
+from datetime import timedelta
+from typing import Any
+
+from reef_azbatch.emulator.common.times import now, parse_iso
+
+
+def _image(
+    name: str, agent: str, *capabilities: str, verified: bool = True, ends: str = ""
+) -> dict[str, Any]:
+    publisher, offer, sku = name.split("/")
+    return {
+        "imageReference": {"publisher": publisher, "offer": offer, "sku": sku, "version": "latest"},
+        "verificationType": "verified" if verified else "unverified",
+        "nodeAgentSKUId": f"batch.node.{agent}",
+        **({"capabilities": list(capabilities)} if capabilities else {}),
+        **({"batchSupportEndOfLife": f"{ends}T00:00:00Z"} if ends else {}),
+        "osType": "windows" if agent.startswith("windows") else "linux",
+    }
+
+
+_GEN2 = "Generation2VMImage"
+_HPC = ("DockerCompatible", "SupportsRDMAOnly", _GEN2, "IntelMPIRuntimeInstalled")
+DEFAULT_IMAGE = _image("canonical/ubuntu-24_04-lts/server", "ubuntu 24.04", _GEN2)
+DOCKER_IMAGE = _image("microsoft-dsvm/ubuntu-hpc/2204", "ubuntu 22.04", *_HPC)
+WINDOWS_IMAGE = _image("microsoftwindowsserver/windowsserver/2022-datacenter", "windows amd64")
+IMAGES = [
+    _image("almalinux/almalinux/9-gen1", "el 9", verified=False, ends="2024-12-29"),
+    _image("almalinux/almalinux-hpc/8-hpc-gen2", "el 8", *_HPC, verified=False),
+    _image("almalinux/almalinux-x86_64/9-gen1", "el 9"),
+    _image("almalinux/almalinux-x86_64/9-gen2", "el 9", _GEN2),
+    _image("canonical/0001-com-ubuntu-server-focal/20_04-lts", "ubuntu 20.04", ends="2025-04-23"),
+    _image("canonical/0001-com-ubuntu-server-jammy/22_04-lts", "ubuntu 22.04", ends="2027-06-30"),
+    _image("canonical/0001-com-ubuntu-server-jammy/22_04-lts-gen2", "ubuntu 22.04", _GEN2, ends="2027-06-30"),
+    _image(
+        "canonical/ubuntu-24_04-lts/cvm", "ubuntu 24.04", "ConfidentialVMCompatible", _GEN2, verified=False
+    ),
+    DEFAULT_IMAGE,
+    _image("canonical/ubuntu-24_04-lts/server-gen1", "ubuntu 24.04"),
+    _image("microsoft-dsvm/ubuntu-hpc/2004", "ubuntu 20.04", *_HPC, ends="2025-04-23"),
+    DOCKER_IMAGE,
+    WINDOWS_IMAGE,
+]
+
+
+def image_name(image: dict[str, Any]) -> str:
+    reference = image["imageReference"]
+    return "/".join(reference[part] for part in ("publisher", "offer", "sku")).lower()
+
+
+def listed_image(machine: dict[str, Any], retired: Container[str]) -> dict[str, Any]:
+    """The entry in the list for the image that a pool, or another entry, names."""
+    name = image_name(machine)
+    image = next(image for image in IMAGES if image_name(image) == name)
+    if name not in retired:
+        return image
+    return image | {"batchSupportEndOfLife": f"{now() - timedelta(days=30):%Y-%m-%d}T00:00:00Z"}
+
+
+def has_ended(image: dict[str, Any]) -> bool:
+    return "batchSupportEndOfLife" in image and parse_iso(image["batchSupportEndOfLife"]) <= now()

@@ -1,0 +1,386 @@
+"""Pools, and the comings and goings of their nodes."""
+
+import secrets
+import uuid
+from collections.abc import Callable
+from datetime import timedelta
+
+from reef_azbatch.emulator.batch.autoscale import Autoscaler, check_formula
+from reef_azbatch.emulator.batch.scheduler import Scheduler
+from reef_azbatch.emulator.common.checks import missing
+from reef_azbatch.emulator.common.errors import conflict, failure, invalid_property
+from reef_azbatch.emulator.common.times import http_date, now, seconds_in
+from reef_azbatch.emulator.nodes.endpoints import Endpoints
+from reef_azbatch.emulator.nodes.model import TRANSITION_SECONDS, Json, Node, Pool, State
+from reef_azbatch.emulator.nodes.runs import Runner
+
+_TARGETS = {True: "targetDedicatedNodes", False: "targetLowPriorityNodes"}
+_MOST_COMMUNICATING_NODES = 100
+_MOST_NODES = 10_000  # In the whole account: a typo in a target must not exhaust this machine.
+_NODE_LOST = failure("TaskEnded", "The node went away", "ServerError")
+
+
+def check_size(spec: Json) -> None:
+    total = sum(spec[target] for target in _TARGETS.values())
+    if spec["enableInterNodeCommunication"] and total > _MOST_COMMUNICATING_NODES:
+        reason = f"a pool with inter-node communication has {_MOST_COMMUNICATING_NODES} nodes at most"
+        raise invalid_property("targetDedicatedNodes", total, reason)
+
+
+class Pools:
+    def __init__(self, state: State, scheduler: Scheduler, runner: Runner, endpoints: Endpoints) -> None:
+        self._endpoints = endpoints
+        self._autoscalers: dict[Pool, Autoscaler] = {}
+        self._state = state
+        self._scheduler = scheduler
+        self._runner = runner
+
+    def create(self, spec: Json, *, at_once: bool = False) -> Pool:
+        if existing := self._state.pools.get(spec["id"].lower()):
+            _require_active(existing)
+            raise conflict("PoolExists", f"The specified pool {existing.id!r} already exists.")
+        check_size(spec)
+        pool = Pool(id=spec["id"], spec=spec, address=self._endpoints.new_address())
+        self._state.pools[pool.key] = pool
+        if at_once:
+            self._allocate(pool, "requeue")
+        else:
+            self._begin_resize(pool, lambda: self._allocate(pool, "requeue"))
+        self._autoscalers[pool] = Autoscaler(self._state, pool, lambda *change: self._retarget(pool, *change))
+        if spec["enableAutoScale"]:
+            self._autoscalers[pool].start()
+        return pool
+
+    def update(self, pool: Pool, changes: Json) -> None:
+        _require_active(pool)
+        pool.spec = pool.spec | changes
+        pool.touch()
+
+    def delete(self, pool: Pool) -> None:
+        _require_active(pool)
+        pool.enter("deleting")
+        self._autoscalers.pop(pool).stop()
+        self._take_down(list(pool.nodes.values()), "leavingpool", by_user=True)
+
+        def vanish() -> None:
+            self._drop(list(pool.nodes.values()))
+            del self._state.pools[pool.key]
+
+        pool.timer.set(TRANSITION_SECONDS, vanish)
+
+    def resize(self, pool: Pool, request: Json) -> None:
+        _require_steady(pool)
+        _require_autoscale(pool, False)
+        option = request.pop("nodeDeallocationOption")
+        check_size(pool.spec | request)
+        self.update(pool, request)
+        self._begin_resize(pool, lambda: self._allocate(pool, option))
+
+    def stop_resize(self, pool: Pool) -> None:
+        _require_active(pool)
+        if pool.allocation_state != "resizing":
+            raise conflict("OperationInvalidForCurrentState", f"Pool {pool.id!r} is not resizing.")
+        pool.allocation_state, pool.allocation_since = "stopping", now()
+        pool.touch()
+        pool.timer.set(
+            TRANSITION_SECONDS, lambda: self._give_up(pool, "ResizeStopped", "a stop resize operation")
+        )
+
+    def remove_nodes(self, pool: Pool, request: Json) -> None:
+        _require_steady(pool)
+        _require_autoscale(pool, False)
+        nodes = list(dict.fromkeys(pool.node(node_id) for node_id in request["nodeList"]))
+        self.update(pool, {"resizeTimeout": request["resizeTimeout"]})
+        _lower_targets(nodes)
+        self._begin_resize(pool, lambda: self._await_departures(pool))
+        self._dismiss(nodes, request["nodeDeallocationOption"])
+
+    def enable_autoscale(self, pool: Pool, request: Json) -> None:
+        _require_steady(pool)
+        settings = {"autoScaleEvaluationInterval": "PT15M"} | pool.spec | request
+        if not request or "autoScaleFormula" not in settings:
+            raise missing("autoScaleFormula")
+        check_formula(settings["autoScaleFormula"])
+        self._autoscalers[pool].note_request()
+        self.update(pool, settings | {"enableAutoScale": True})
+        self._autoscalers[pool].start()
+
+    def disable_autoscale(self, pool: Pool) -> None:
+        self.update(pool, {"enableAutoScale": False})
+        self._autoscalers[pool].stop()
+        pool.autoscale_run = None
+        for name in ("autoScaleFormula", "autoScaleEvaluationInterval"):
+            pool.spec.pop(name, None)
+
+    def autoscaler(self, pool: Pool) -> Autoscaler:
+        _require_active(pool)
+        _require_autoscale(pool, True)
+        return self._autoscalers[pool]
+
+    def _retarget(self, pool: Pool, targets: Json, option: str) -> None:
+        pool.spec |= targets
+        if (
+            any(len(_staying(pool, dedicated)) != pool.spec[key] for dedicated, key in _TARGETS.items())
+            or pool.allocation_state != "steady"
+        ):
+            self._begin_resize(pool, lambda: self._allocate(pool, option))
+        else:
+            pool.resize_errors = []
+
+    def _begin_resize(self, pool: Pool, then: Callable[[], None]) -> None:
+        pool.allocation_state, pool.allocation_since = "resizing", now()
+        pool.resize_errors = []
+        pool.timer.set(self._state.allocation_delay, then)
+
+    def _allocate(self, pool: Pool, option: str) -> None:
+        for dedicated, target in _TARGETS.items():
+            # Batch promises nothing about which nodes go. The oldest are the likeliest to be busy.
+            nodes = _staying(pool, dedicated)
+            self._dismiss(nodes[: max(0, len(nodes) - pool.spec[target])], option)
+        self._drop_drained(pool)
+        quota = _MOST_NODES if self._state.node_quota is None else self._state.node_quota
+        for dedicated, target in _TARGETS.items():
+            wanted = pool.spec[target] - len(_staying(pool, dedicated))
+            room = max(0, quota - sum(len(other.nodes) for other in self._state.pools.values()))
+            seats = (
+                _MOST_COMMUNICATING_NODES - len(pool.nodes)
+                if pool.spec["enableInterNodeCommunication"]
+                else wanted
+            )
+            if wanted > 0 and not dedicated and self._state.spot_refused:
+                code, cause = "AccountLowPriorityCoreQuotaReached", "the account's spot quota being reached"
+            elif not all(self._add_node(pool, dedicated) for _ in range(min(wanted, room, seats))):
+                code, cause = "AllocationFailed", "an inbound NAT pool having no free frontend port"
+            elif wanted > room:
+                code, cause = "AccountCoreQuotaReached", "the account's core quota being reached"
+            elif wanted > seats:
+                code, cause = "CommunicationEnabledPoolReachedMaxVMCount", "the limit on the pool's size"
+            else:
+                continue
+            pool.resize_errors.append(_shortfall(dedicated, code, cause))
+        self._await_departures(pool)
+
+    def _await_departures(self, pool: Pool) -> None:
+        """Become steady once the last leaving node has finished its tasks."""
+        self._drop_drained(pool)
+        busy = [node for node in pool.nodes.values() if node.state == "leavingpool"]
+        if not busy:
+            pool.timer.cancel()
+            pool.allocation_state, pool.allocation_since = "steady", now()
+            return
+        for node in busy:
+            node.when_drained = lambda: pool.timer.set(0, lambda: self._await_departures(pool))
+        timeout = seconds_in(pool.spec["resizeTimeout"])
+        left = timeout and timeout - (now() - pool.allocation_since).total_seconds()
+        pool.timer.set(left, lambda: self._give_up(pool, "AllocationTimedout", "the resize timeout"))
+
+    def _give_up(self, pool: Pool, code: str, cause: str) -> None:
+        for node in pool.nodes.values():
+            if node.state == "leavingpool" and node.tasks:
+                node.when_drained = None
+                node.enter("running")
+                self._scheduler.refresh(node)
+        self._await_departures(pool)
+        pool.resize_errors = [
+            _shortfall(dedicated, code, cause)
+            for dedicated, target in _TARGETS.items()
+            if pool.count(dedicated=dedicated) != pool.spec[target]
+        ]
+
+    def _add_node(self, pool: Pool, dedicated: bool) -> bool:
+        node = Node(
+            id=f"tvmps_{secrets.token_hex(32)}_{'d' if dedicated else 'p'}",
+            state="starting",
+            pool=pool,
+            dedicated=dedicated,
+            vm_name=f"{pool.key}-scaleset_{pool.nodes_ever}",
+            address=self._endpoints.new_address(),
+        )
+        if not self._endpoints.open(node):
+            return False
+        pool.nodes_ever += 1
+        pool.nodes[node.key] = node
+        self._boot(node)
+        return True
+
+    def _boot(self, node: Node) -> None:
+        node.timer.cancel()
+        node.errors, node.start_task = [], None
+        self._runner.power_on(node)
+        spec = node.pool.spec.get("startTask")
+        node.enter("waitingforstarttask" if spec and spec["waitForSuccess"] else "idle")
+        self._scheduler.refresh(node)
+        if spec is None:
+            return
+        run = node.start_task = self._runner.prepare(node, spec)
+
+        def started() -> None:
+            if node.state == "waitingforstarttask":
+                node.enter("starttaskfailed" if run.execution.failure else "idle")
+                self._scheduler.refresh(node)
+
+        run.start(started)
+
+    def _dismiss(self, nodes: list[Node], option: str) -> None:
+        """Start nodes on their way out of the pool."""
+        for node in nodes:
+            node.timer.cancel()
+            node.eviction.cancel()
+            node.when_drained = None
+            node.enter("leavingpool")
+            self._scheduler.refresh(node)
+        if option != "taskcompletion":
+            self._take_down(nodes, "leavingpool", by_user=True, option=option)
+
+    def _drop_drained(self, pool: Pool) -> None:
+        self._drop([node for node in pool.nodes.values() if node.state == "leavingpool" and not node.tasks])
+
+    def _drop(self, nodes: list[Node]) -> None:
+        self._take_down(nodes, "leavingpool", by_user=True)
+        for node in nodes:
+            del node.pool.nodes[node.key]
+            self._runner.forget(node)
+            self._endpoints.forget(node)
+
+    def _take_down(self, nodes: list[Node], state: str, *, by_user: bool, option: str = "requeue") -> None:
+        """The machines stop: their processes and disks are gone, and their tasks are taken back."""
+        self._runner.power_off(nodes)
+        for node in nodes:
+            node.timer.cancel()
+            node.eviction.cancel()
+            node.when_drained = None
+            node.enter(state)
+            self._scheduler.refresh(node)
+            if node.pool.notices.pop(node, None):
+                node.pool.notices_incarnation += 1
+            if node.start_task:
+                node.start_task.stop(_NODE_LOST)
+            preparations, node.preparations = node.preparations, {}
+            for job, preparation in preparations.items():
+                del job.preparations[node]
+                for run in filter(None, (preparation.run, preparation.release)):
+                    run.stop(_NODE_LOST)
+                self._scheduler.on_progress(job)
+        for node in nodes:
+            self._evict_tasks(node, option, by_user=by_user)
+
+    def _evict_tasks(self, node: Node, option: str, *, by_user: bool) -> None:
+        while node.tasks:  # Ending a job manager ends its job's other tasks too.
+            task = next(iter(node.tasks))
+            if option == "terminate":
+                self._scheduler.terminate(task)
+            else:
+                self._scheduler.requeue(task, by_user=by_user)
+
+    def reboot(self, node: Node, option: str = "requeue", *, by_user: bool) -> None:
+        _require_state(
+            node, "idle", "running", "offline", "waitingforstarttask", "starttaskfailed", "unusable"
+        )
+
+        def restart() -> None:
+            self._take_down([node], "rebooting", by_user=by_user, option=option)
+            node.timer.set(self._state.allocation_delay, lambda: self._boot(node))
+
+        if option == "taskcompletion" and node.tasks:
+            node.enter("rebooting")
+            node.when_drained = restart
+            self._scheduler.refresh(node)
+        else:
+            restart()
+
+    def set_scheduling(self, node: Node, *, enabled: bool, option: str = "taskcompletion") -> None:
+        _require_state(node, "idle", "running", "offline")
+        if node.schedulable == enabled:
+            raise conflict(
+                "NodeAlreadyInTargetSchedulingState", f"Node {node.id!r} is already in that state."
+            )
+        node.schedulable = enabled
+        self._scheduler.refresh(node)
+        if option != "taskcompletion":
+            self._evict_tasks(node, option, by_user=True)
+
+    def announce_eviction(self, node: Node, seconds: float) -> None:
+        node.pool.notices_incarnation += 1
+        node.pool.notices[node] = {
+            "EventId": str(uuid.uuid4()).upper(),
+            "EventStatus": "Scheduled",
+            "EventType": "Preempt",
+            "ResourceType": "VirtualMachine",
+            "Resources": [node.vm_name],
+            "NotBefore": http_date(now() + timedelta(seconds=seconds)),
+            "Description": "",
+            "EventSource": "Platform",
+            "DurationInSeconds": -1,
+        }
+
+    def preempt(self, node: Node, notice: float, restore_after: float | None) -> None:
+        def evict() -> None:
+            self._take_down([node], "preempted", by_user=False)
+            node.timer.set(restore_after, lambda: self._boot(node))
+
+        _require_staying(node)
+        if notice:
+            self.announce_eviction(node, notice)
+            node.eviction.set(notice, evict)
+        else:
+            evict()
+
+    def make_unusable(self, node: Node, code: str, message: str) -> None:
+        _require_staying(node)
+        self._take_down([node], "unusable", by_user=False)
+        node.errors = [{"code": code, "message": message}]
+
+    def restore(self, node: Node) -> None:
+        _require_state(node, "preempted", "unusable")
+        self._boot(node)
+
+    def remove_at_once(self, node: Node) -> None:
+        """Remove a node whatever its pool is doing."""
+        _require_staying(node)
+        _lower_targets([node])
+        self._drop([node])
+
+
+def _staying(pool: Pool, dedicated: bool) -> list[Node]:
+    return [
+        node for node in pool.nodes.values() if node.dedicated == dedicated and node.state != "leavingpool"
+    ]
+
+
+def _lower_targets(nodes: list[Node]) -> None:
+    for node in nodes:
+        target = _TARGETS[node.dedicated]
+        node.pool.spec[target] = max(0, node.pool.spec[target] - 1)
+
+
+def _shortfall(dedicated: bool, code: str, cause: str) -> Json:
+    kind = "dedicated" if dedicated else "low priority"
+    return {"code": code, "message": f"Desired number of {kind} nodes could not be allocated due to {cause}"}
+
+
+def _require_active(pool: Pool) -> None:
+    if pool.state == "deleting":
+        raise conflict("PoolBeingDeleted", f"The specified pool {pool.id!r} has been marked for deletion.")
+
+
+def _require_steady(pool: Pool) -> None:
+    _require_active(pool)
+    if pool.allocation_state != "steady":
+        raise conflict("PoolBeingResized", f"The specified pool {pool.id!r} has an ongoing resize operation.")
+
+
+def _require_autoscale(pool: Pool, enabled: bool) -> None:
+    if pool.spec["enableAutoScale"] != enabled:
+        message = f"Autoscale is {'not ' if enabled else ''}enabled on pool {pool.id!r}."
+        raise conflict("OperationInvalidForCurrentState", message)
+
+
+def _require_staying(node: Node) -> None:
+    if node.state == "leavingpool":
+        raise conflict("NodeBeingRemoved", f"Node {node.id!r} is leaving its pool.")
+
+
+def _require_state(node: Node, *states: str) -> None:
+    if node.state not in states:
+        code = "NodeBeingRebooted" if node.state == "rebooting" else "OperationInvalidForCurrentState"
+        raise conflict(code, f"Node {node.id!r} is {node.state}, and must be {' or '.join(states)}.")

@@ -1,0 +1,126 @@
+"""The addresses of pools and nodes, and the inbound endpoints that lead from one to the other."""
+
+import asyncio
+import ipaddress
+import itertools
+import secrets
+import sys
+
+from reef_azbatch.emulator.nodes.model import Json, Node, Pool
+from reef_azbatch.emulator.nodes.relay import REFUSING, SILENT, WORKING, Mode, Relay, Tunnel
+
+
+def nat_pools(spec: Json) -> list[Json]:
+    configuration = spec.get("networkConfiguration", {}).get("endpointConfiguration", {})
+    return list(configuration.get("inboundNATPools", ()))
+
+
+def frontend_ports(nat_pool: Json) -> range:
+    return range(nat_pool["frontendPortRangeStart"], nat_pool["frontendPortRangeEnd"] + 1)
+
+
+def source_ports(text: str) -> range:
+    """The ports that "*", "22" or "100-200" stands for."""
+    first, _, last = ("0-65535" if text == "*" else text).partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
+def _allows(rules: list[Json], host: str, port: int) -> bool:
+    for rule in sorted(rules, key=lambda rule: rule["priority"]):
+        prefix = rule["sourceAddressPrefix"]
+        if prefix[0].isdigit():
+            covers = ipaddress.ip_address(host) in ipaddress.ip_network(prefix, strict=False)
+        else:
+            covers = prefix.lower() in ("*", "internet")
+        if covers and any(port in source_ports(each) for each in rule.get("sourcePortRanges") or ["*"]):
+            return bool(rule["access"] == "allow")
+    return not rules
+
+
+class _Forwarder(Relay):
+    def __init__(self, mode: str, node: Node, nat_pool: Json, port: int) -> None:
+        super().__init__(mode, (node.pool.address, port))
+        self._backend = node.address, nat_pool["backendPort"]
+        self._rules = nat_pool.get("networkSecurityGroupRules", [])
+
+    async def connect(self, tunnel: Tunnel, source: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
+        peer = back.get_extra_info("peername")
+        if not peer or not _allows(self._rules, *peer):
+            while await source.read(1 << 16):  # A security group drops packets, and answers nothing.
+                pass
+            return
+        await self.wait_for_passage(back)
+        await self.join(tunnel, (source, back), await asyncio.open_connection(*self._backend))
+
+
+class Endpoints:
+    def __init__(self) -> None:
+        self._mode = Mode()
+        self._forwarders: dict[Node, list[_Forwarder]] = {}
+        self._addresses: set[str] = set()
+
+    def new_address(self) -> str:
+        """Drawn at random, so that emulators side by side can use the same ports."""
+        if sys.platform != "linux":
+            return "127.0.0.1"  # Elsewhere, the rest of 127/8 has to be configured first.
+        while True:
+            address = "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3))
+            if address not in self._addresses:
+                self._addresses.add(address)
+                return address
+
+    def open(self, node: Node) -> bool:
+        """Give a node a port of each of its pool's ranges. False if a range has none left."""
+        forwarders = self._forwarders[node] = []
+        for nat_pool in nat_pools(node.pool.spec):
+            forwarder = self._listen(node, nat_pool)
+            if forwarder is None:
+                self.forget(node)
+                return False
+            forwarders.append(forwarder)
+            node.endpoints.append(
+                {
+                    "name": f"{nat_pool['name']}.{node.pool.nodes_ever}",
+                    "protocol": nat_pool["protocol"],
+                    "publicIPAddress": node.pool.address,
+                    "publicFQDN": node.pool.address,  # Any name would have to be looked up.
+                    "frontendPort": forwarder.port,
+                    "backendPort": nat_pool["backendPort"],
+                }
+            )
+        return True
+
+    def _listen(self, node: Node, nat_pool: Json) -> _Forwarder | None:
+        taken = _ports_in_use(node.pool)
+        for port in frontend_ports(nat_pool):
+            if port not in taken:
+                try:
+                    return _Forwarder(self._mode.name, node, nat_pool, port)
+                except OSError:
+                    continue  # Another program on this machine has it.
+        return None
+
+    def forget(self, node: Node) -> None:
+        for forwarder in self._forwarders.pop(node, ()):
+            forwarder.stop_listening()
+
+    def close(self) -> None:
+        for node in list(self._forwarders):
+            self.forget(node)
+
+    def cut(self, *, silent: bool, seconds: float | None) -> None:
+        self._switch(SILENT if silent else REFUSING)
+        self._mode.mending.set(seconds, self.mend)
+
+    def mend(self) -> None:
+        self._switch(WORKING)
+
+    def _switch(self, mode: str) -> None:
+        self._mode.mending.cancel()
+        self._mode.name = mode
+        for forwarder in itertools.chain(*self._forwarders.values()):
+            forwarder.switch(mode)
+
+
+def _ports_in_use(pool: Pool) -> set[int]:
+    return {endpoint["frontendPort"] for node in pool.nodes.values() for endpoint in node.endpoints}

@@ -1,0 +1,211 @@
+"""What the Batch account holds. `spec` is always the checked request body, in wire form."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from reef_azbatch.emulator.common.errors import not_found
+from reef_azbatch.emulator.common.exchange import Version
+from reef_azbatch.emulator.common.times import now
+
+if TYPE_CHECKING:
+    from reef_azbatch.emulator.nodes.runs import Run
+
+Json = dict[str, Any]
+
+# How long a state such as `terminating` or `rebooting` lasts: brief, but long enough to be met.
+TRANSITION_SECONDS = 0.02
+
+
+class Timer:
+    """At most one pending call."""
+
+    def __init__(self) -> None:
+        self._handle: asyncio.TimerHandle | None = None
+
+    def set(self, seconds: float | None, action: Callable[[], object]) -> None:
+        """Replace the pending call. None means never."""
+        self.cancel()
+        if seconds is not None:
+            self._handle = asyncio.get_running_loop().call_later(seconds, action)
+
+    def cancel(self) -> None:
+        if self._handle:
+            self._handle.cancel()
+            self._handle = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Resource:
+    id: str
+    state: str = "active"
+    created: datetime = field(default_factory=now)
+    state_since: datetime = field(default_factory=now)
+    previous_state: str | None = None
+    previous_state_since: datetime | None = None
+    version: Version = field(default_factory=Version)
+    timer: Timer = field(default_factory=Timer)
+
+    @property
+    def key(self) -> str:
+        """Ids keep their case, but are compared without it."""
+        return self.id.lower()
+
+    def enter(self, state: str) -> None:
+        if state != self.state:
+            self.previous_state, self.previous_state_since = self.state, self.state_since
+            self.state, self.state_since = state, now()
+
+    def touch(self) -> None:
+        """Record an edit. A client's request is one; the progress of a task is not."""
+        self.version = Version()
+
+
+@dataclass(eq=False)
+class Execution:
+    """How a command went, over all its retries."""
+
+    started: datetime | None = None
+    ended: datetime | None = None
+    exit_code: int | None = None
+    failure: Json | None = None
+    retries: int = 0
+    last_retry: datetime | None = None
+
+    @property
+    def result(self) -> str | None:
+        if self.ended is None:
+            return None
+        return "failure" if self.failure else "success"
+
+
+@dataclass(eq=False, kw_only=True)
+class Pool(Resource):
+    spec: Json
+    address: str  # The public one.
+    allocation_state: str = "resizing"
+    allocation_since: datetime = field(default_factory=now)
+    resize_errors: list[Json] = field(default_factory=list)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    nodes_ever: int = 0
+    # The nodes that can take a task, by their free slots, so that placing one does not scan the pool.
+    vacancies: defaultdict[int, dict[Node, None]] = field(default_factory=lambda: defaultdict(dict))
+    notices: dict[Node, Json] = field(default_factory=dict)
+    notices_incarnation: int = 0
+    autoscale_run: Json | None = None
+
+    def node(self, node_id: str) -> Node:
+        if node_id.lower() not in self.nodes:
+            raise not_found("Node", node_id)
+        return self.nodes[node_id.lower()]
+
+    def count(self, *, dedicated: bool) -> int:
+        return sum(node.dedicated == dedicated for node in self.nodes.values())
+
+
+@dataclass(eq=False, kw_only=True)
+class Node(Resource):
+    pool: Pool
+    dedicated: bool
+    vm_name: str
+    address: str
+    endpoints: list[Json] = field(default_factory=list)
+    disk: Path | None = None  # A new one at each boot; None while the machine is away.
+    booted: datetime | None = None
+    schedulable: bool = True
+    errors: list[Json] = field(default_factory=list)
+    packages: list[Json] = field(default_factory=list)  # Its pool's, when it booted.
+    recent_tasks: deque[Task] = field(default_factory=lambda: deque(maxlen=10))
+    start_task: Run | None = None
+    tasks: dict[Task, int] = field(default_factory=dict)  # With the slots that each holds.
+    preparations: dict[Job, Preparation] = field(default_factory=dict)
+    folders_in_use: set[Path] = field(default_factory=set)  # By runs that Batch has lost track of.
+    free_slots: int = 0  # Its place in `pool.vacancies`.
+    tasks_run: int = 0
+    tasks_succeeded: int = 0
+    when_drained: Callable[[], None] | None = None
+    eviction: Timer = field(default_factory=Timer)
+
+
+@dataclass(eq=False, kw_only=True)
+class Job(Resource):
+    spec: Json
+    pool_id: str
+    ended: datetime | None = None
+    terminate_reason: str | None = None
+    scheduling_error: Json | None = None
+    tasks: dict[str, Task] = field(default_factory=dict)
+    manager: Task | None = None
+    unfinished: int = 0
+    # Tasks ready to be placed, by the slots they need: if one does not fit, none of its queue does.
+    queues: defaultdict[int, OrderedDict[Task, None]] = field(
+        default_factory=lambda: defaultdict(OrderedDict)
+    )
+    placed: dict[Task, None] = field(default_factory=dict)
+    preparations: dict[Node, Preparation] = field(default_factory=dict)
+    counts: Json | None = None
+    counted: datetime = field(default_factory=now)
+
+    def task(self, task_id: str) -> Task:
+        if task_id.lower() not in self.tasks:
+            raise not_found("Task", task_id)
+        return self.tasks[task_id.lower()]
+
+
+@dataclass(eq=False, kw_only=True)
+class Task(Resource):
+    job: Job
+    spec: Json
+    execution: Execution = field(default_factory=Execution)
+    requeues: int = 0
+    node: Node | None = None  # Where it is, or last was.
+    run: Run | None = None  # The latest.
+    cleaned_up: bool = False
+
+
+@dataclass(eq=False)
+class Preparation:
+    """A job's preparation task on one node, and later its release task."""
+
+    run: Run
+    release: Run | None = None
+
+
+@dataclass
+class State:
+    pools: dict[str, Pool] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
+    scheduling_delay: float = 0.0
+    allocation_delay: float = 0.02
+    page_size: int = 1000
+    node_quota: int | None = None
+    job_quota: int | None = None
+    retired_images: set[str] = field(default_factory=set)
+    spot_refused: bool = False
+    task_environment: dict[str, str | None] = field(default_factory=dict)
+
+    def pool(self, pool_id: str) -> Pool:
+        if pool_id.lower() not in self.pools:
+            raise not_found("Pool", pool_id)
+        return self.pools[pool_id.lower()]
+
+    def job(self, job_id: str) -> Job:
+        if job_id.lower() not in self.jobs:
+            raise not_found("Job", job_id)
+        return self.jobs[job_id.lower()]
+
+    def nodes(self) -> Iterator[Node]:
+        for pool in self.pools.values():
+            yield from pool.nodes.values()
+
+    def node(self, node_id: str) -> Node:
+        for pool in self.pools.values():
+            if node_id.lower() in pool.nodes:
+                return pool.node(node_id)
+        raise not_found("Node", node_id)

@@ -1,0 +1,190 @@
+"""Carries TCP connections from a listener to somewhere else, and can cut or silence them."""
+
+import abc
+import asyncio
+import contextlib
+import ipaddress
+import re
+import socket
+from dataclasses import dataclass, field
+
+from reef_azbatch.emulator.common.exchange import reset
+from reef_azbatch.emulator.nodes.model import Timer
+
+WORKING, REFUSING, SILENT = "working", "refusing", "silent"
+_End = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+# Not held by their relay, which goes with its node while silenced connections must stay open.
+_carriers: set[asyncio.Task[None]] = set()
+
+
+@dataclass(eq=False)
+class Tunnel:
+    ends: list[asyncio.StreamWriter]
+    established: bool = False
+    silenced: bool = False  # For good: a middlebox that forgot a connection never remembers it.
+
+
+@dataclass
+class Mode:
+    name: str = WORKING
+    mending: Timer = field(default_factory=Timer)
+
+
+class Relay(abc.ABC):
+    def __init__(self, mode: str, address: tuple[str, int] = ("127.0.0.1", 0)) -> None:
+        self.mode = Mode()
+        self._listener = socket.create_server(address)
+        self._listener.setblocking(False)
+        self.port: int = self._listener.getsockname()[1]
+        self._tunnels: set[Tunnel] = set()
+        self._audible = asyncio.Event()
+        self.switch(mode)
+        asyncio.get_running_loop().add_reader(self._listener, self._accept)
+
+    def switch(self, mode: str) -> None:
+        self.mode.mending.cancel()
+        self.mode.name = mode
+        if mode == SILENT:
+            self._audible.clear()
+        else:
+            self._audible.set()
+        for tunnel in self._tunnels:
+            if mode == SILENT and tunnel.established:
+                tunnel.silenced = True
+            elif mode == REFUSING and not tunnel.silenced:
+                _reset(tunnel)
+
+    def stop_listening(self) -> None:
+        """Take no more connections. Silenced ones stay open, as a vanished machine sends no FIN."""
+        if self._listener.fileno() >= 0:
+            asyncio.get_running_loop().remove_reader(self._listener)
+            self._listener.close()
+            self.switch(REFUSING)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            carrier = asyncio.create_task(self._carry(self._listener.accept()[0]))
+            _carriers.add(carrier)
+            carrier.add_done_callback(_carriers.discard)
+
+    async def _carry(self, connection: socket.socket) -> None:
+        source, back = await asyncio.open_connection(sock=connection)
+        # asyncio does this only for sockets that name their protocol, which accepted ones do not.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tunnel = Tunnel([back])
+        self._tunnels.add(tunnel)
+        try:
+            await self.connect(tunnel, source, back)
+        except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+            _reset(tunnel)
+        finally:
+            self._tunnels.discard(tunnel)
+            for end in tunnel.ends:
+                end.close()
+
+    @abc.abstractmethod
+    async def connect(self, tunnel: Tunnel, source: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
+        """Find the far end of a new connection and `join` them. An OSError resets the connection."""
+
+    async def wait_for_passage(self, back: asyncio.StreamWriter) -> None:
+        await self._audible.wait()
+        if self.mode.name == REFUSING or back.is_closing():
+            raise ConnectionRefusedError
+
+    async def join(self, tunnel: Tunnel, near: _End, far: _End) -> None:
+        tunnel.ends.append(far[1])
+        tunnel.established, tunnel.silenced = True, self.mode.name == SILENT
+        await asyncio.gather(_pump(tunnel, near[0], far[1]), _pump(tunnel, far[0], near[1]))
+
+
+async def _pump(tunnel: Tunnel, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    try:
+        while data := await source.read(1 << 16):
+            if not tunnel.silenced:
+                sink.write(data)
+                await sink.drain()
+        if not tunnel.silenced and not sink.is_closing():
+            sink.write_eof()
+    except OSError:
+        if not tunnel.silenced:
+            _reset(tunnel)
+
+
+def _reset(tunnel: Tunnel) -> None:
+    for end in tunnel.ends:
+        reset(end.transport)
+
+
+class _Proxy(Relay):
+    async def connect(self, tunnel: Tunnel, source: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
+        target = _loopback_target(await source.readuntil(b"\r\n\r\n"))
+        await self.wait_for_passage(back)
+        if target is None:
+            back.write(b"HTTP/1.1 403 Only CONNECT to a loopback address is allowed\r\n\r\n")
+            return
+        try:
+            far_end = await asyncio.open_connection(*target)
+        except OSError:
+            back.write(b"HTTP/1.1 502 Nothing is listening there\r\n\r\n")
+            return
+        back.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        await self.join(tunnel, (source, back), far_end)
+
+
+def _loopback_target(head: bytes) -> tuple[str, int] | None:
+    match = re.match(r"CONNECT \[?([^\s\]]+)\]?:([0-9]{1,5}) ", head.decode("latin-1"))
+    if not match or int(match[2]) > 65535:
+        return None
+    host = "127.0.0.1" if match[1] == "localhost" else match[1]
+    try:
+        return (host, int(match[2])) if ipaddress.ip_address(host).is_loopback else None
+    except ValueError:
+        return None  # Any other name would have to be looked up.
+
+
+class Links:
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled = enabled
+        self._proxies: dict[str, _Proxy] = {}
+        self._mode = Mode()  # For nodes that come later.
+
+    def environment(self, node_id: str) -> dict[str, str]:
+        if not self._enabled:
+            return {}
+        # Without `no_grpc_proxy`, gRPC would fall back on a `no_proxy` that may exempt loopback.
+        return {
+            "grpc_proxy": f"http://127.0.0.1:{self._proxy(node_id).port}",
+            "no_grpc_proxy": "none.invalid",
+        }
+
+    def cut(self, node_id: str | None, *, silent: bool, seconds: float | None) -> None:
+        self._switch(node_id, SILENT if silent else REFUSING).mending.set(seconds, lambda: self.mend(node_id))
+
+    def mend(self, node_id: str | None) -> None:
+        self._switch(node_id, WORKING)
+
+    def forget(self, node_id: str) -> None:
+        if proxy := self._proxies.pop(node_id, None):
+            proxy.stop_listening()
+
+    def close(self) -> None:
+        for node_id in list(self._proxies):
+            self.forget(node_id)
+
+    def _switch(self, node_id: str | None, mode: str) -> Mode:
+        if not self._enabled:
+            raise ValueError("Links can be cut and mended only in an emulator started with proxy_links=True.")
+        if node_id is not None:
+            self._proxy(node_id).switch(mode)
+            return self._proxy(node_id).mode
+        self._mode.mending.cancel()
+        self._mode.name = mode
+        for proxy in self._proxies.values():
+            proxy.switch(mode)
+        return self._mode
+
+    def _proxy(self, node_id: str) -> _Proxy:
+        if node_id not in self._proxies:
+            self._proxies[node_id] = _Proxy(self._mode.name)
+        return self._proxies[node_id]

@@ -1,0 +1,322 @@
+"""The node agent: gives nodes their disks, and runs a command with Batch's folders and variables."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import re
+import signal
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from reef_azbatch.emulator.blob.disk import remove_tree
+from reef_azbatch.emulator.common.account import METADATA_PREFIX, Account
+from reef_azbatch.emulator.common.errors import TaskError, failure
+from reef_azbatch.emulator.common.times import FOREVER, now, seconds_in
+from reef_azbatch.emulator.nodes.applications import Applications
+from reef_azbatch.emulator.nodes.model import Execution, Job, Json, Node, State, Timer
+from reef_azbatch.emulator.nodes.processes import MARK_VARIABLE, Origin, Processes
+from reef_azbatch.emulator.nodes.relay import Links
+from reef_azbatch.emulator.nodes.transfers import Transfers
+
+_NODE_FOLDERS = ("applications", "fsmounts", "shared", "startup", "volatile", "workitems")
+# What stands in for the node's image: enough for this machine's programs to run, and no keys.
+_INHERITED = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|TMPDIR|TZ|LANG|LANGUAGE|LC_[A-Z]+"
+    r"|PYTHONPATH|PYTHONHOME|LD_LIBRARY_PATH|DYLD_LIBRARY_PATH"
+    # So that installers on a node find packages where those on this machine do.
+    r"|UV_[A-Z_]+|PIP_[A-Z_]+|SSL_CERT_FILE|(?i:https?_proxy|no_proxy)"
+)
+_ARGUMENT = re.compile(r'(?:\\"|"(?:\\"|[^"])*"?|[^\s"])+')
+
+
+def split_command_line(line: str) -> list[str]:
+    """Split at blanks. Double quotes group, `\\"` is a literal quote, and nothing else is special."""
+    return [re.sub(r'\\(")|"', r"\1", argument) for argument in _ARGUMENT.findall(line)]
+
+
+class Runner:
+    def __init__(
+        self,
+        account: Account,
+        metadata_url: str,
+        root: Path,
+        state: State,
+        processes: Processes,
+        links: Links,
+        transfers: Transfers,
+        applications: Applications,
+    ) -> None:
+        self.transfers = transfers
+        self.applications = applications
+        self._metadata_url = metadata_url
+        self._state = state
+        self.processes = processes
+        self._account = account
+        self._root = root
+        self._links = links
+        self._numbers = itertools.count(1)
+        self._inherited = {"PATH": os.defpath} | {
+            name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)
+        }
+
+    def power_on(self, node: Node) -> None:
+        # The path is short because tasks put Unix sockets under it. It is made when first needed.
+        node.disk = self._root / f"n{next(self._numbers)}"
+        node.booted = now()
+        node.packages = node.pool.spec.get("applicationPackageReferences", [])
+
+    def mount(self, node: Node) -> Path:
+        assert node.disk is not None
+        if not node.disk.exists() and not self.processes.closed:
+            for name in _NODE_FOLDERS:
+                (node.disk / name).mkdir(parents=True)
+        return node.disk
+
+    def power_off(self, nodes: Iterable[Node]) -> None:
+        """Kill everything that ever started on these nodes, and drop their disks."""
+        disks = []
+        for node in nodes:
+            if node.disk:
+                disks.append(node.disk)
+            node.disk = None
+            node.folders_in_use.clear()
+        if disks:
+            paths = tuple(map(str, disks))
+            self.processes.kill(Origin(marks=paths, folders=paths))
+        for disk in disks:
+            self.discard(disk)
+
+    def forget(self, node: Node) -> None:
+        self._links.forget(node.id)
+
+    def discard(self, folder: Path) -> None:
+        """Take a folder away at once. Deleting its contents can be slow, so a thread does that."""
+        if self.processes.closed or not folder.exists():
+            return
+        trash = self._root / f"trash{next(self._numbers)}"
+        with contextlib.suppress(OSError):
+            folder.chmod(0o700)
+            folder = folder.rename(trash)
+        asyncio.get_running_loop().run_in_executor(None, remove_tree, folder)
+
+    def prepare(self, node: Node, spec: Json, job: Job | None = None) -> "Run":
+        """A run, not yet started, of one of a job's tasks or else of the pool's start task."""
+        disk = self.mount(node)
+        number = next(self._numbers)
+        folder = disk / "workitems" / job.id / "job-1" / spec["id"] if job else disk / "startup"
+        if folder in node.folders_in_use:
+            folder = folder.with_name(f"{folder.name}.{number}")
+        batch = {
+            "ACCOUNT_NAME": self._account.name,
+            "ACCOUNT_URL": f"{self._account.endpoint}/",
+            "POOL_ID": node.pool.id,
+            "NODE_ID": node.id,
+            "NODE_IS_DEDICATED": str(node.dedicated).lower(),
+            "NODE_ROOT_DIR": disk,
+            "NODE_SHARED_DIR": disk / "shared",
+            "NODE_STARTUP_DIR": disk / "startup",
+            "NODE_STARTUP_WORKING_DIR": disk / "startup" / "wd",
+            "NODE_MOUNTS_DIR": disk / "fsmounts",
+            "TASK_DIR": folder,
+            "TASK_WORKING_DIR": folder / "wd",
+        }
+        settings = spec.get("environmentSettings", [])
+        if job:
+            batch |= {"JOB_ID": job.id, "TASK_ID": spec["id"]}
+            settings = job.spec.get("commonEnvironmentSettings", []) + settings
+            if preparation := node.preparations.get(job):
+                prepared = preparation.run.folder
+                batch |= {"JOB_PREP_DIR": prepared, "JOB_PREP_WORKING_DIR": prepared / "wd"}
+        metadata_url = f"{self._metadata_url}{METADATA_PREFIX}{node.id}"
+        variables = {
+            **self._inherited,
+            **self._links.environment(node.id),
+            "REEF_EMULATOR_METADATA_URL": metadata_url,
+            "REEF_EMULATOR_NODE_ADDRESS": node.address,
+            # Also without an identity, so that no task's credential ever asks the real metadata address.
+            "AZURE_POD_IDENTITY_AUTHORITY_HOST": metadata_url,
+            "SSL_CERT_FILE": self._account.ca_file,
+            **{setting["name"]: setting.get("value", "") for setting in settings},
+            **self._state.task_environment,
+            **{f"AZ_BATCH_{name}": str(value) for name, value in batch.items()},
+            MARK_VARIABLE: str(disk / str(number)),
+        }
+        environment = {name: value for name, value in variables.items() if value is not None}
+        try:
+            _check_fit(node.pool.spec, spec)
+            packages = node.packages + spec.get("applicationPackageReferences", [])
+            environment |= self.applications.install(packages, disk)
+        except TaskError as error:
+            return Run(self, spec, disk, folder, environment, error.failure)
+        return Run(self, spec, disk, folder, environment, None)
+
+
+def _check_fit(pool: Json, task: Json) -> None:
+    """Batch accepts a task without looking at its pool, so these faults show only on the node."""
+    has_containers = "containerConfiguration" in pool["virtualMachineConfiguration"]
+    if "containerSettings" in task and not has_containers:
+        raise TaskError("ContainerPoolNotSupported", "The compute node does not support container feature")
+    # Start, preparation and release tasks, which take no slot, may run outside a container.
+    if has_containers and "containerSettings" not in task and "requiredSlots" in task:
+        raise TaskError(
+            "ContainerInvalidSettings",
+            "At least one value of specified task container settings is invalid",
+            Message="Container-enabled compute node requires task container settings",
+        )
+    user = task["userIdentity"].get("username")
+    if user and user not in (account["name"] for account in pool.get("userAccounts", ())):
+        raise TaskError(
+            "TaskSchedulingConstraintFailed",
+            "Task cannot be scheduled on the pool associated with the job",
+            Message=f"The pool has no user account named {user}",
+        )
+
+
+class Run:
+    """One command on one node, with its retries and its time limit."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        spec: Json,
+        disk: Path,
+        folder: Path,
+        environment: dict[str, str],
+        unfit: Json | None,
+    ):
+        self._unfit = unfit  # Why it cannot start, if that is known already.
+        self.spec = spec
+        self.disk = disk
+        self.folder = folder
+        self.origin = Origin(marks=(environment[MARK_VARIABLE],), folders=(str(folder),))
+        self.execution = Execution()
+        self.pid: int | None = None
+        self._runner = runner
+        self._environment = environment
+        self._on_end: Callable[[], None] | None = None
+        self._time_limit = Timer()
+        self._transfer: asyncio.Task[None] | None = None
+
+    def limit(self, name: str, default: object) -> str:
+        """A constraint, which start and release tasks keep at the top level."""
+        return str(self.spec.get("constraints", self.spec).get(name, default))
+
+    def start(self, on_end: Callable[[], None]) -> None:
+        """`on_end` is called once, from the loop, unless the run is stopped or abandoned first."""
+        self._on_end = on_end
+        self._attempt()
+
+    def stop(self, reason: Json) -> None:
+        """SIGKILL the process group without warning. Children that left the group live on."""
+        if self.execution.ended is None:
+            if self.pid is not None:
+                self._runner.processes.kill_group(self.pid)
+                self.execution.exit_code = -signal.SIGKILL
+            self.execution.ended, self.execution.failure = now(), reason
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Stop watching, and leave the processes as they are."""
+        self._on_end = None
+        self._time_limit.cancel()
+        if self._transfer:
+            self._transfer.cancel()
+
+    def apply_time_limit(self) -> None:
+        seconds = seconds_in(self.limit("maxWallClockTime", FOREVER))
+        if self._on_end and self.execution.started:
+            elapsed = (now() - self.execution.started).total_seconds()
+            self._time_limit.set(None if seconds is None else seconds - elapsed, self._time_out)
+
+    def _attempt(self) -> None:
+        if self._runner.processes.closed:
+            return
+        self.execution.started = now()
+        self.apply_time_limit()
+        try:
+            if self.folder.exists():
+                remove_tree(self.folder)
+            (self.folder / "wd").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            self._fail_soon(failure("ResourceDirectoryCreateFailed", str(error), "ServerError"))
+            return
+        if self._unfit:
+            self._fail_soon(self._unfit)
+        elif self.spec.get("resourceFiles"):
+            self._transfer = asyncio.create_task(self._download_and_launch())
+        else:
+            self._launch()
+
+    async def _download_and_launch(self) -> None:
+        try:
+            await self._runner.transfers.download(self.spec["resourceFiles"], self.folder / "wd")
+        except TaskError as error:
+            self._end(None, error.failure)
+        else:
+            self._launch()
+
+    def _launch(self) -> None:
+        if self._runner.processes.closed:
+            return
+        line = self.spec["commandLine"]
+        try:
+            arguments = split_command_line(line)
+            self.pid = self._runner.processes.spawn(arguments, self._environment, self.folder, self._exited)
+        except (OSError, ValueError) as error:
+            if isinstance(error, FileNotFoundError):
+                code, message = "CommandProgramNotFound", "The specified command program is not found"
+            else:
+                code, message = "CommandLaunchFailed", "Failed to launch the specified command line"
+            self._fail_soon(failure(code, message, CommandLine=line, Message=str(error)))
+
+    def _fail_soon(self, reason: Json) -> None:
+        asyncio.get_running_loop().call_soon(self._end, None, reason)
+
+    def _exited(self, code: int) -> None:
+        self.pid = None
+        if self._on_end is None:
+            return
+        retries = int(self.limit("maxTaskRetryCount", 0))
+        if code == 0:
+            self._finish(0, None)
+        elif retries == -1 or self.execution.retries < retries:
+            self.execution.retries += 1
+            self.execution.last_retry = now()
+            self._attempt()
+        else:
+            reason = failure(
+                "FailureExitCode",
+                "The task exited with an exit code representing a failure",
+                Message="The task process exited with an unexpected exit code",
+                AdditionalErrorCode="FailureExitCode",
+            )
+            self._finish(code, reason)
+
+    def _finish(self, code: int, reason: Json | None) -> None:
+        if self.spec.get("outputFiles"):
+            self._time_limit.cancel()
+            self._transfer = asyncio.create_task(self._upload_and_end(code, reason))
+        else:
+            self._end(code, reason)
+
+    async def _upload_and_end(self, code: int, reason: Json | None) -> None:
+        outputs, folder = self.spec["outputFiles"], self.folder / "wd"
+        try:
+            await self._runner.transfers.upload(outputs, folder, self._environment, succeeded=code == 0)
+        except TaskError as error:
+            reason = reason or error.failure
+        self._end(code, reason)
+
+    def _time_out(self) -> None:
+        if self.pid is not None:
+            self._runner.processes.kill_group(self.pid)
+        reason = failure("TaskEnded", "The task ran for longer than its maxWallClockTime", "ServerError")
+        self._end(-signal.SIGKILL, reason)
+
+    def _end(self, code: int | None, reason: Json | None) -> None:
+        on_end = self._on_end
+        self.abandon()
+        if on_end:
+            self.execution.ended, self.execution.exit_code, self.execution.failure = now(), code, reason
+            on_end()

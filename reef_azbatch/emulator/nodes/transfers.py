@@ -1,0 +1,116 @@
+"""Resource files and output files. Their links are judged when they are used, as on a real node."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from reef_azbatch.emulator.blob.store import Blob, BlobStore, Extent, contents_of, receive
+from reef_azbatch.emulator.common.errors import ServiceError, TaskError, unsupported
+from reef_azbatch.emulator.common.signing import BlobKeys
+from reef_azbatch.emulator.nodes.model import Json
+
+_WILDCARD = re.compile(r"[*?\[]")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
+
+
+class Transfers:
+    def __init__(self, storage_url: str, keys: BlobKeys, store: BlobStore) -> None:
+        self._prefix = f"{storage_url}/"
+        self._keys = keys
+        self._store = store
+
+    def check_links(self, spec: Json) -> None:
+        """Refuse a task whose files are anywhere else: the emulator makes no requests of its own."""
+        links = [("httpUrl", file["httpUrl"]) for file in spec.get("resourceFiles", ())]
+        for output in spec.get("outputFiles", ()):
+            links.append(("containerUrl", output["destination"]["container"]["containerUrl"]))
+        for name, url in links:
+            if not url.startswith(self._prefix):
+                raise unsupported("Property", f"{name} outside {self._prefix}")
+
+    async def download(self, files: list[Json], folder: Path) -> None:
+        """Raises TaskError."""
+        for file in files:
+            container, name, query = self._locate(file["httpUrl"])
+            about = {"BlobSource": file["httpUrl"].partition("?")[0], "FilePath": file["filePath"]}
+            try:
+                self._authorise(query, container, name, "r")
+                blob = self._store.container(container).blob(name)
+                target = folder / file["filePath"]
+                target.parent.mkdir(parents=True, exist_ok=True)
+                await receive(contents_of([Extent(blob.file, 0, blob.size)]), target, hashed=False)
+                target.chmod(int(file.get("fileMode", "0770"), 8))
+            except ServiceError as error:
+                if error.status == 404:
+                    code, message = "BlobNotFound", "One of the specified Azure Blob(s) is not found"
+                else:
+                    code, message = (
+                        "BlobAccessDenied",
+                        "Access for one of the specified Azure Blob(s) is denied",
+                    )
+                raise TaskError(code, message, **about) from None
+            except OSError as error:
+                message = f"Failure encountered creating resource file: {error.strerror}"
+                raise TaskError("ResourceFileCreateFailed", message, "ServerError", **about) from None
+
+    async def upload(
+        self, outputs: list[Json], folder: Path, environment: dict[str, str], *, succeeded: bool
+    ) -> None:
+        """Upload all that can be, and then raise the first TaskError."""
+        conditions = ("TaskCompletion", "TaskSuccess" if succeeded else "TaskFailure")
+        errors = []
+        for output in outputs:
+            if output["uploadOptions"]["uploadCondition"] in conditions:
+                destination = output["destination"]["container"]
+                pattern = _VARIABLE.sub(
+                    lambda name: environment.get(name[1] or name[2], ""), output["filePattern"]
+                )
+                for file, name in _matches(folder, pattern, destination.get("path", "")):
+                    try:
+                        await self._put(file, destination["containerUrl"], name)
+                    except TaskError as error:
+                        errors.append(error)
+        if errors:
+            raise errors[0]
+
+    async def _put(self, file: Path, container_url: str, name: str) -> None:
+        container, _, query = self._locate(container_url)
+        try:
+            self._authorise(query, container, name, "w")
+            with self._store.scratch() as copy:
+                md5 = await receive(contents_of([Extent(file, 0, file.stat().st_size)]), copy, hashed=True)
+                properties = {"Content-Type": "application/octet-stream", "Content-MD5": str(md5)}
+                self._store.container(container).commit(
+                    name, Blob(copy, copy.stat().st_size, properties, {}, {})
+                )
+        except (ServiceError, OSError) as error:
+            code, message = {
+                403: ("FileUploadAccessDenied", "Access for one of the specified containers is denied"),
+                404: ("FileUploadContainerNotFound", "One of the specified containers is not found"),
+            }.get(
+                getattr(error, "status", 0), ("FileUploadMiscError", "One of the files could not be uploaded")
+            )
+            raise TaskError(code, message, FilePath=str(file)) from None
+
+    def _locate(self, url: str) -> tuple[str, str, dict[str, str]]:
+        parts = urlsplit(url)
+        _, _, container, blob = [*parts.path.split("/", 3), ""][:4]
+        return unquote(container), unquote(blob), dict(parse_qsl(parts.query))
+
+    def _authorise(self, query: dict[str, str], container: str, blob: str, permission: str) -> None:
+        if permission not in self._keys.link_permissions(query, container, blob):
+            raise ServiceError(403, "AuthorizationPermissionMismatch", "The link does not permit this.")
+
+
+def _matches(folder: Path, pattern: str, path: str) -> list[tuple[Path, str]]:
+    """Each file with its blob's name. `path` names the blob, or with wildcards the folder of the blobs."""
+    wildcard = _WILDCARD.search(pattern)
+    if wildcard is None:
+        file = folder / pattern
+        return [(file, path or file.name)] if file.is_file() else []
+    split = pattern.rfind("/", 0, wildcard.start()) + 1
+    base = folder / pattern[:split]
+    names = sorted(glob.glob(pattern[split:], root_dir=base, recursive=True))
+    return [(base / name, os.path.join(path, name)) for name in names if (base / name).is_file()]

@@ -1,0 +1,189 @@
+"""Brings Python, this package and the user's requirements to a node. docs/environments.md tells how."""
+
+import asyncio
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import weakref
+from dataclasses import replace
+from enum import Enum
+from pathlib import Path
+
+from reef_azbatch import forks
+from reef_azbatch.cloud.blobs import Blob, Blobs
+from reef_azbatch.cloud.task_options import TaskCommand, shell
+from reef_azbatch.environment.local_files import module_members
+from reef_azbatch.environment.shipment import VARIABLE, Handover, Shipment, fingerprint, node_script, ship
+from reef_azbatch.errors import SettingsError
+from reef_azbatch.node.bootstrap.plan import (
+    BUILDER,
+    START_SCRIPT,
+    USER_PATH,
+    USER_PYTHON,
+    BootstrapVariable,
+    Plan,
+    Recipe,
+)
+from reef_azbatch.settings import Settings
+from reef_azbatch.storage.layout import input_blob
+
+
+class Role(Enum):
+    """A program of ours that runs as a Batch task, by its module."""
+
+    SHIM = "reef_azbatch.node"
+    GATEWAY = "reef_azbatch.node.gateway"
+    RUNNER = "reef_azbatch.jobs.runner"
+
+
+def _remove_copies(folder: str) -> None:
+    if not forks.in_fork():  # The parent's nodes still import from them.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class Bootstrap:
+    def __init__(self, settings: Settings, blobs: Blobs) -> None:
+        self._settings = settings
+        self._blobs = blobs
+        self._handover = Handover.received(settings)
+        self._shipment: Shipment | None = None
+        # Only for emulated nodes that use the driver's interpreter.
+        self._module_paths: list[str] = []
+        self._module_copies: str | None = None
+
+    async def prepare(self) -> None:
+        """Check and upload what nodes will need. Called once, before the job is made.
+
+        Raises:
+            SettingsError: An item of `requirements` or `modules` is missing, senseless or without effect.
+        """
+        settings = self._settings
+        self._refuse_what_has_no_effect()
+        try:
+            if self._builds():
+                self._shipment = await ship(settings, settings.results_dir, self._blobs, self._handover)
+            elif self._handover and self._handover.covers_modules(settings):
+                await asyncio.to_thread(self._copy_modules, self._handover.module_paths)
+            elif settings.modules:
+                await asyncio.to_thread(self._copy_modules, list(settings.modules))
+        except OSError as error:
+            raise SettingsError(
+                f"Cannot pack the job's requirements and modules: {error}. Check the files' permissions, and "
+                "that nothing is writing to them."
+            ) from None
+
+    def command(self, role: Role, *, valid_for: float, report_to: Blob | None = None) -> TaskCommand:
+        """The task that runs `role`, if it starts within `valid_for` seconds.
+
+        If it fails, the end of its stderr goes to `report_to`, which outlives the node.
+        """
+        settings = self._settings
+        if role is Role.SHIM and settings.shim_command:
+            command = TaskCommand(settings.shim_command)
+        elif self._shipment:
+            command = self._building(role, self._shipment, valid_for)
+        else:
+            command = self._installed(role)
+        if role is Role.SHIM and self._module_copies:
+            command = command.with_environment({USER_PATH: self._module_copies})
+        if role is Role.RUNNER:
+            fingerprints = fingerprint(settings.requirements), fingerprint(settings.modules)
+            handover = Handover(*fingerprints, self._shipment, self._module_paths)
+            command = command.with_environment({VARIABLE: handover.dumps()})
+        if report_to:
+            # It may fail at any time after it has started.
+            command = with_report(command, self._blobs.link(report_to, write=True, lifetime=float("inf")))
+        return command
+
+    def _builds(self) -> bool:
+        inherited = self._handover is not None and self._handover.shipment is not None
+        return self._settings.is_built_on_nodes or (inherited and self._settings.bootstrap is None)
+
+    def _refuse_what_has_no_effect(self) -> None:
+        settings = self._settings
+        for name in ("requirements", "modules"):
+            if getattr(settings, name) and settings.bootstrap is False:
+                raise SettingsError(
+                    f"With bootstrap = false nothing is installed on nodes, so the setting {name} would have "
+                    "no effect. Put them in the node's or Docker's image, or remove one of the two settings."
+                )
+            if getattr(settings, name) and settings.shim_command and self._builds():
+                raise SettingsError(
+                    f"shim_command replaces the command that installs the setting {name} on nodes. "
+                    "Remove one of the two."
+                )
+
+    def _copy_modules(self, items: list[str]) -> None:
+        """Copies, so that a module's neighbours are as absent as they would be on a real node."""
+        if members := module_members(items, self._settings.results_dir):
+            self._module_paths = [os.path.abspath(os.path.expanduser(item)) for item in items]
+            self._module_copies = folder = tempfile.mkdtemp(prefix="reef-modules-")
+            weakref.finalize(self, _remove_copies, folder)
+            for name, source in members.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source, Path(folder, name))
+
+    def _installed(self, role: Role) -> TaskCommand:
+        settings = self._settings
+        python, paths = settings.node_python or "python3", []
+        if settings.bootstrap is None and not settings.node_python:
+            python = sys.executable
+            if inherited := os.environ.get("PYTHONPATH"):
+                paths = [os.path.abspath(path) for path in inherited.split(os.pathsep)]
+        environment = {}
+        if role is Role.RUNNER:
+            environment[USER_PYTHON] = python
+            # The originals, since a submitted driver outlives this process and its copies.
+            named = list(map(Path, self._module_paths))
+            paths += [str(path.parent) for path in named if set(named).isdisjoint(path.parents)]
+        if paths:
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
+        return TaskCommand(f'"{python}" -m {role.value}', environment)
+
+    def _building(self, role: Role, shipment: Shipment, valid_for: float) -> TaskCommand:
+        def link(sha256: str) -> str:
+            return self._blobs.link(input_blob(sha256), write=False, lifetime=valid_for)
+
+        settings = self._settings
+        pins = {
+            Role.SHIM: shipment.shim_pins,
+            Role.GATEWAY: shipment.gateway_pins,
+            Role.RUNNER: shipment.driver_pins,
+        }
+        own = Recipe(shipment.package, pins[role])
+        # A submitted driver's containers share its environment, so that both unpickle alike.
+        for_driver = role is Role.RUNNER or (self._handover and self._handover.shipment)
+        user = Recipe(
+            shipment.package,
+            sorted({*shipment.user_pins, *(shipment.driver_pins if for_driver else ())}),
+            shipment.driver_ranges if for_driver and shipment.requirements else [],
+            shipment.requirements,
+            shipment.modules,
+            shipment.lines,
+        )
+        has_user = role is not Role.GATEWAY
+        links = {parcel: link(parcel) for parcel in (user if has_user else own).parcels}
+        plan = Plan(role.value, own, user if has_user else None, settings.docker_image, links)
+        environment = {BootstrapVariable.PLAN: plan.dumps(), BootstrapVariable.VERSION: shipment.python}
+        if settings.node_python:
+            environment[BootstrapVariable.INTERPRETER] = settings.node_python
+        files = {START_SCRIPT: link(shipment.script), BUILDER: link(shipment.builder)}
+        return TaskCommand(f"/bin/sh {START_SCRIPT}", environment, files)
+
+
+def with_report(command: TaskCommand, link: str) -> TaskCommand:
+    """The script travels in the task itself, so that it needs no upload, and no Python on the node."""
+    lines = [line for line in node_script("report.sh").splitlines() if not line.lstrip().startswith("#")]
+    wrapped = shell("\n".join([*lines, f"run_and_report {shlex.join(_words(command.command_line))}"]))
+    return replace(wrapped, files=command.files).with_environment(
+        {**command.environment, "REEF_REPORT_LINK": link}
+    )
+
+
+def _words(command_line: str) -> list[str]:
+    """As Batch splits it: only double quotes are special."""
+    lexer = shlex.shlex(command_line, posix=True)
+    lexer.whitespace_split, lexer.quotes, lexer.commenters = True, '"', ""
+    return list(lexer)

@@ -1,0 +1,139 @@
+"""The very copy of this package that the driver imported, in the forms that a node needs.
+
+A wheel made here, once installed, gives the same wheel again, so a driver on a node finds its uploads done.
+"""
+
+import base64
+import hashlib
+import io
+import zipfile
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+
+import tomli
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from reef_azbatch.environment.local_files import folder_members
+from reef_azbatch.errors import SettingsError
+from reef_azbatch.storage.folder_contents import Walker
+
+NAME = "reef-azbatch"
+ROOT = Path(__file__).absolute().parents[1]
+_BUILDER = (
+    "__init__.py",
+    "node/__init__.py",
+    "node/bootstrap/*.py",
+    "node/system/locks.py",
+    "protocol/__init__.py",
+    "protocol/redaction.py",
+    "protocol/archive.py",
+    "protocol/contract.py",
+)
+
+
+class ThisPackage:
+    def __init__(self) -> None:
+        self.version, requirements, self._scripts = _from_checkout() or _from_installation()
+        parsed = map(Requirement, requirements)
+        self._needs = sorted((need for need in parsed if "extra" not in str(need.marker)), key=str)
+
+    @property
+    def dependencies(self) -> list[str]:
+        return [need.name for need in self._needs if not need.marker or need.marker.evaluate()]
+
+    @property
+    def ranges(self) -> list[str]:
+        return [f"{need.name}{need.specifier}" for need in self._needs]
+
+    def wheel(self) -> dict[str, bytes]:
+        """Its file name and content. It has no pytest plugin, whose imports a user's environment lacks."""
+        stem = f"{ROOT.name}-{self.version}"
+        members = folder_members(ROOT, ROOT.name, Walker().installed(ROOT))
+        files = {name: path.read_bytes() for name, path in members.items()}
+        needs = (f"Requires-Dist: {need}" for need in self._needs)
+        scripts = (f"{name} = {target}" for name, target in sorted(self._scripts.items()))
+        files |= {
+            f"{stem}.dist-info/METADATA": _lines(
+                "Metadata-Version: 2.1", f"Name: {NAME}", f"Version: {self.version}", *needs
+            ),
+            f"{stem}.dist-info/WHEEL": _lines(
+                "Wheel-Version: 1.0", f"Generator: {NAME}", "Root-Is-Purelib: true", "Tag: py3-none-any"
+            ),
+            f"{stem}.dist-info/entry_points.txt": _lines("[console_scripts]", *scripts),
+        }
+        record = f"{stem}.dist-info/RECORD"
+        rows = [f'"{name}",sha256={_digest(content)},{len(content)}' for name, content in files.items()]
+        return {f"{stem}-py3-none-any.whl": _zip(files | {record: _lines(*rows, f"{record},,")})}
+
+
+def builder() -> bytes:
+    """The program that builds environments, as one small file that any interpreter can run."""
+    paths = sorted((path for pattern in _BUILDER for path in ROOT.glob(pattern)), key=Path.as_posix)
+    files = {path.relative_to(ROOT.parent).as_posix(): path.read_bytes() for path in paths}
+    files["reef_azbatch/node/system/__init__.py"] = b""  # The real one needs psutil.
+    return _zip(
+        files | {"__main__.py": _lines("from reef_azbatch.node.bootstrap.main import main", "main()")}
+    )
+
+
+def pins(names: Iterable[str]) -> list[str]:
+    """Each at the driver's version. One that the driver has no record of is left to the node."""
+    return [pin(name) or name for name in names]
+
+
+def pin(name: str) -> str | None:
+    try:
+        return f"{name}=={Version(metadata.version(name)).public}"
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def is_checkout() -> bool:
+    return _from_checkout() is not None
+
+
+_Description = tuple[str, list[str], dict[str, str]]
+
+
+def _from_checkout() -> _Description | None:
+    """Preferred, since an editable installation's record is as old as the day it was installed."""
+    try:
+        project = tomli.loads((ROOT.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    except (OSError, KeyError, ValueError):
+        return None
+    if project.get("name") != NAME:
+        return None
+    return project["version"], project["dependencies"], project["scripts"]
+
+
+def _from_installation() -> _Description:
+    try:
+        found = metadata.distribution(NAME)
+    except metadata.PackageNotFoundError:
+        raise SettingsError(
+            f"{ROOT} is neither installed nor in its checkout, so what it needs on nodes is unknown. "
+            "Install it with pip."
+        ) from None
+    scripts = {point.name: point.value for point in found.entry_points if point.group == "console_scripts"}
+    return found.version, found.requires or [], scripts
+
+
+def _lines(*lines: str) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _digest(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+
+
+def _zip(files: dict[str, bytes]) -> bytes:
+    """Undated and uncompressed, so that the bytes are the same on every machine."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as zipped:
+        for name, content in files.items():
+            member = zipfile.ZipInfo(name)
+            member.create_system, member.external_attr = 3, 0o100644 << 16
+            zipped.writestr(member, content)
+    return buffer.getvalue()

@@ -1,0 +1,74 @@
+"""Moves whole files and archives to and from storage. Inputs are stored once, under their SHA-256."""
+
+import asyncio
+import io
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+from reef_azbatch.cloud.blobs import Blob, Blobs
+from reef_azbatch.errors import ServiceError
+from reef_azbatch.protocol import archive
+from reef_azbatch.storage.layout import input_blob
+
+Members = Iterable[tuple[str, Path | bytes]]
+
+
+class WrongChecksum(ServiceError):
+    pass
+
+
+async def store_input(
+    blobs: Blobs, content: IO[bytes] | bytes, measured: tuple[int, str] | None = None
+) -> str:
+    """Upload it unless it is there already, and return its SHA-256."""
+    content = io.BytesIO(content) if isinstance(content, bytes) else content
+    size, sha256 = measured or await asyncio.to_thread(archive.measure, content)
+    if not await blobs.reuse(blob := input_blob(sha256), size):
+        try:
+            await blobs.upload(blob, content, size, sha256)
+        except ServiceError:
+            # Another driver's commit of the same content discards our blocks.
+            if not await blobs.reuse(blob, size):
+                raise
+    return sha256
+
+
+async def upload(blobs: Blobs, blob: Blob | None, content: IO[bytes]) -> str:
+    """Returns its SHA-256. With no `blob`, it is stored as an input."""
+    if blob is None:
+        return await store_input(blobs, content)
+    size, sha256 = await asyncio.to_thread(archive.measure, content)
+    await blobs.upload(blob, content, size, sha256)
+    return sha256
+
+
+async def upload_archive(
+    blobs: Blobs,
+    blob: Blob | None,
+    members: Members,
+    *,
+    scratch: Path | None = None,
+    missing_ok: bool = False,
+) -> str:
+    """As `upload`. The archive is packed in the folder `scratch`, by default the temporary one."""
+    with tempfile.TemporaryFile(dir=scratch) as tar:
+        await asyncio.to_thread(archive.pack, members, tar, missing_ok=missing_ok)
+        return await upload(blobs, blob, tar)
+
+
+async def download(blobs: Blobs, blob: Blob, size: int, into: IO[bytes], sha256: str | None = None) -> None:
+    found = await blobs.download(blob, size, into.write)
+    if sha256 not in (None, found):
+        raise WrongChecksum(f"The checksum of {blob} is not the one that it was stored with.")
+
+
+async def download_archive(
+    blobs: Blobs, blob: Blob, size: int, folder: Path, sha256: str | None = None, *, replace: bool = True
+) -> None:
+    """Unpack it into `folder`, which exists. Until then it is kept beside that, on the same disk."""
+    with tempfile.TemporaryFile(dir=folder.parent) as tar:
+        await download(blobs, blob, size, tar, sha256)
+        tar.seek(0)
+        await asyncio.to_thread(archive.unpack, tar, folder, replace=replace)
