@@ -23,7 +23,7 @@ bench: $(BENCH_READY)
 	cd benchmarks && $(abspath $(BENCH_VENV))/bin/python -m bench $(BENCH_OPTIONS)
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -n 2 -m slow
+	$(BIN)/python -m pytest -n 3 -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

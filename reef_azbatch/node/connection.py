@@ -10,8 +10,8 @@ from typing import NoReturn
 import grpc
 
 from reef_azbatch.node.config import Config
+from reef_azbatch.node.files.web import open_url
 from reef_azbatch.node.system.threads import Threads
-from reef_azbatch.node.web import open_url
 from reef_azbatch.protocol import contract
 from reef_azbatch.protocol.endpoint import Endpoint
 from reef_azbatch.protocol.link import ProtocolError

@@ -123,6 +123,7 @@ def test_a_signal_stops_every_process_keeps_outputs_and_ends_the_job(
     until(lambda: job_states(batch_emulator) == ["completed"])
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_a_stubborn_process(batch_emulator):
     account = variables(batch_emulator.settings.replace(stop_grace=600))
     with child(

@@ -1,6 +1,7 @@
 """Generated orders of commands, frames, polls, faults and time. `core_world` asserts most of the rules.
 
-The examples are the same on every run. For a longer search, set ORDERING_EXAMPLES to their number.
+The examples are the same on every run. For a longer search, set ORDERING_EXAMPLES to their number, and
+run the slow tests.
 """
 
 import os
@@ -242,11 +243,12 @@ class Orderings(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(max(120, EXAMPLES))
-def test_every_container_and_process_ends_exactly_once_in_any_order_of_events():
+@pytest.mark.parametrize("examples", [150, pytest.param(EXAMPLES, marks=pytest.mark.slow)])
+def test_every_container_and_process_ends_exactly_once_in_any_order_of_events(examples):
     run_state_machine_as_test(
         Orderings,
         settings=settings(
-            max_examples=EXAMPLES,
+            max_examples=examples,
             stateful_step_count=50,
             derandomize=True,
             database=None,

@@ -66,6 +66,7 @@ def test_a_run_needs_no_key_and_may_use_a_subnet(start, batch_emulator, tmp_path
     assert credential.issued == 2  # One for each service.
 
 
+@pytest.mark.slow
 def test_work_outlives_tokens_links_and_a_failed_refresh_also_on_a_late_node(
     start, batch_emulator, tmp_path, monkeypatch
 ):

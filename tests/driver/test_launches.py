@@ -175,6 +175,7 @@ def test_an_error_in_on_output_is_reported(container):
     assert "ZeroDivisionError" in exited.output_errors[0]
 
 
+@pytest.mark.slow
 def test_close_does_not_wait_for_ever_on_a_stuck_reader(start):
     driver = start(stop_grace=0)
     entered, release = threading.Event(), threading.Event()

@@ -234,6 +234,7 @@ def test_nothing_of_a_launch_is_put_in_the_batch_task(start, batch_emulator):
     assert "hunter" not in str(batch_emulator.tasks() + batch_emulator.jobs())
 
 
+@pytest.mark.slow
 def test_tasks_are_added_in_bulk_and_a_quiet_poll_skips_the_finished(start, batch_emulator):
     batch_emulator.create_pool("empty", nodes=0)
     batch_emulator.configure(page_size=40)

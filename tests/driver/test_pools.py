@@ -64,6 +64,7 @@ def test_an_unusable_node_of_the_jobs_pool_is_replaced_and_removed(start, batch_
     until(lambda: node_ids(batch_emulator) == {second.node.id})
 
 
+@pytest.mark.slow
 def test_refused_spot_nodes_are_explained_and_never_swapped_for_full_price(start, batch_emulator):
     batch_emulator.configure(spot_refused=True)
     driver = start(spot=True)

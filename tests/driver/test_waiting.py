@@ -16,6 +16,7 @@ from reef_azbatch import (
 )
 
 
+@pytest.mark.slow
 def test_unusable_nodes_are_named_and_the_requests_fail_at_their_deadline(start, batch_emulator):
     batch_emulator.create_pool("pool", nodes=4, slots=1)
     nodes = [node["id"] for node in batch_emulator.nodes()]
@@ -67,6 +68,7 @@ def test_a_failed_preparation_task_is_quoted(start, batch_emulator):
     assert "cannot mount" in message
 
 
+@pytest.mark.slow
 def test_a_quota_delivers_what_fits_and_is_named_once(start, batch_emulator):
     batch_emulator.configure(node_quota=4)
     driver = start(poll_interval=0.1)
@@ -84,6 +86,7 @@ def test_a_quota_delivers_what_fits_and_is_named_once(start, batch_emulator):
     assert len(batch_emulator.nodes()) == 5
 
 
+@pytest.mark.slow
 def test_a_full_pool_says_so_and_delivers_when_there_is_room(start, batch_emulator):
     batch_emulator.create_pool("pool", slots=1)
     driver = start(pool_id="pool")

@@ -228,6 +228,7 @@ def test_a_task_killed_while_it_builds_does_not_spoil_the_next(start, nodes, tmp
     assert printed(driver.container(), python("import project")) == ""
 
 
+@pytest.mark.slow
 def test_the_gateway_runs_on_a_bare_node(start, nodes):
     container = start(route="gateway", bootstrap=True).container()
 

@@ -69,6 +69,7 @@ def names(cluster):
     return {worker.name for worker in list(cluster.scheduler.workers.values())}
 
 
+@pytest.mark.slow
 def test_workers_fit_their_containers_compute_over_tls_and_hand_over_their_results(
     open_cluster, batch_emulator
 ):
@@ -108,6 +109,7 @@ def test_workers_fit_their_containers_compute_over_tls_and_hand_over_their_resul
         cluster.scale(1)
 
 
+@pytest.mark.slow
 def test_it_works_asynchronously_through_the_gateway_and_without_tls(batch_emulator):
     async def main():
         settings = batch_emulator.settings.replace(route="gateway")
@@ -121,6 +123,7 @@ def test_it_works_asynchronously_through_the_gateway_and_without_tls(batch_emula
     until(lambda: job_states(batch_emulator) == ["completed"])
 
 
+@pytest.mark.slow
 def test_a_request_that_fails_is_explained_and_reaches_all_who_wait(open_cluster, batch_emulator, caplog):
     batch_emulator.create_pool("empty", nodes=0, inter_node=True)
     cluster, client = open_cluster(changes={"pool_id": "empty"}, timeout=1.5)

@@ -12,7 +12,7 @@ SHARED = {
 
 
 def test_integrations_import_only_public_names():
-    trees = [ast.parse(path.read_text()) for path in (PROJECT / "reef_azbatch/integrations").glob("*.py")]
+    trees = [ast.parse(path.read_text()) for path in (PROJECT / "reef_azbatch/integrations").rglob("*.py")]
     imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
 
     modules = {node.module for node in imports if node.module.startswith("reef_azbatch.")} - SHARED

@@ -45,6 +45,7 @@ def states(emulator):
     return {status.id: status.state for status in jobs.list_jobs(emulator.settings)}
 
 
+@pytest.mark.slow
 def test_of_an_orphaned_a_live_and_a_foreign_job_clean_removes_the_first(
     batch_emulator, batch, storage, command
 ):
@@ -142,6 +143,7 @@ def test_a_job_of_another_batch_account_keeps_what_it_needs(batch_emulator, stor
     assert len(jobs.clean(batch_emulator.settings)) == 2
 
 
+@pytest.mark.slow
 def test_check_passes_on_the_embedded_emulator():
     done = cli("check", "--json")
 

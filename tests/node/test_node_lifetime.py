@@ -96,6 +96,7 @@ def test_goodbye_survives_a_dropped_stream_and_dismissal_then_means_done(new_dri
     assert len(driver.received("goodbye")) == 1
 
 
+@pytest.mark.slow
 def test_a_goodbye_that_nobody_answers_is_kept_up_until_the_orphan_timeout(new_driver):
     driver = new_driver(heartbeat_seconds=0.2).start_shim(ORPHAN_TIMEOUT=4)
     driver.send(release=pb.Release())

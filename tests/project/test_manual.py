@@ -14,9 +14,8 @@ PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 API = (PROJECT / "docs/api.md").read_text()
 SECTIONS = dict(re.findall(r"^## `?([\w.]+)`?\n(.*?)(?=^## |\Z)", API, re.DOTALL | re.MULTILINE))
 INTEGRATIONS = [
-    f"reef_azbatch.integrations.{file.stem}"
-    for file in sorted(PROJECT.glob("reef_azbatch/integrations/*.py"))
-    if re.search(r"^__all__", file.read_text(), re.MULTILINE)
+    f"reef_azbatch.integrations.{file.parent.name}"
+    for file in sorted(PROJECT.glob("reef_azbatch/integrations/*/__init__.py"))
 ]
 
 

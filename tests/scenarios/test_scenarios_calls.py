@@ -277,6 +277,7 @@ def test_an_exception_comes_back_with_its_class_message_and_attributes(passes, r
     """)
 
 
+@pytest.mark.slow
 def test_objects_that_globals_share_stay_shared(passes):
     passes("""
         import pandas

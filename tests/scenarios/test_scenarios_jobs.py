@@ -53,6 +53,7 @@ def under(folder, files):
     return {f"{folder}/{name}": text for name, text in files.items()}
 
 
+@pytest.mark.slow
 def test_fetch_gives_the_folders_as_the_driver_left_them(batch_emulator, submit, tmp_path):
     code = """
         with ResourceManager() as manager:

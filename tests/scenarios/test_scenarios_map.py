@@ -85,6 +85,7 @@ def test_a_mistyped_folder_has_nothing_to_resume():
     assert "nothing to resume: out does not exist" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_edited_module_is_named_and_what_the_map_itself_writes_is_no_change():
     write({"items.txt": "a\nbad\n", "pkg/__init__.py": "", "pkg/rates.py": "RATE = 1\n"})
     arguments = ["map", "--items", "items.txt", "--results", "pkg/out", "--file", "pkg"]

@@ -112,6 +112,7 @@ def warnings(caplog):
     return "\n".join(record.getMessage() for record in caplog.records if record.levelname == "WARNING")
 
 
+@pytest.mark.slow
 def test_apps_draw_from_the_workers_own_generators(kernel):
     call = app(kernel, lambda draw=random.random: draw())
 
@@ -199,6 +200,7 @@ def test_an_app_appends_to_an_output_as_it_is_on_the_driver(sh):
     assert Path("list").read_text() == "c\n"
 
 
+@pytest.mark.slow
 def test_an_output_that_is_too_large_to_send_is_left_alone(kernel):
     with open("vast", "wb") as file:
         file.truncate(200 << 20)

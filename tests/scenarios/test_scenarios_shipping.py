@@ -104,6 +104,7 @@ print(Sweep.start(work, ["late", "absent"], max_workers=1, send_keys=True).id)
 """
 
 
+@pytest.mark.slow
 def test_a_sweep_sends_only_the_code_that_it_needs(batch_emulator):
     marks = {f"{name}.py": f"# {secrets.token_hex()}" for name in ("notes", "credentials", "tools/unused")}
     write(marks | {"main.py": SCRIPT, "tools/__init__.py": "", "tools/used.py": "TWO = 2"})

@@ -232,6 +232,7 @@ def test_closing_the_terminal_ends_the_job_of_a_command(batch_emulator, tmp_path
         assert "active" not in job_states(batch_emulator)
 
 
+@pytest.mark.slow
 def test_clean_names_the_live_jobs_that_it_leaves_and_how_to_cancel_them(batch_emulator):
     settings = batch_emulator.settings
     names = ("endpoint", "account", "access_key", "storage_connection_string")

@@ -120,6 +120,7 @@ def test_idle_containers_are_given_back_and_not_replaced(start):
     assert fleet.size == 0
 
 
+@pytest.mark.slow
 def test_a_deadline_ends_an_empty_fleet_but_not_a_partial_one(start, batch_emulator):
     driver = start(max_nodes=1)
     partial = Fleet(driver, 2, cores=4, timeout=5)

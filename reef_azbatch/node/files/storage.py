@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from reef_azbatch.node.files.links import LinkBook, NoLink
+from reef_azbatch.node.files.web import open_url
 from reef_azbatch.node.system.messages import Explained, describe
-from reef_azbatch.node.web import open_url
 from reef_azbatch.protocol.shim_pb2 import Input
 
 if TYPE_CHECKING:

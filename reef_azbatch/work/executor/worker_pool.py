@@ -211,8 +211,8 @@ class WorkerPool(CallRunner):
                 case events.AllocationFailed(error=JobEnded() as error):
                     self.scheduler.fail_all(error)
                 case events.Released(container) if container in self._fleets[size].members:
-                    if not container.allocated:  # Only closing the manager does that.
-                        self.scheduler.fail_all(JobEnded("The executor's manager has been closed."))
+                    # We did not release it, so the manager is closing.
+                    self.scheduler.fail_all(JobEnded("The executor's manager has been closed."))
             self.carry_out()
 
     # The rest is called under the lock.

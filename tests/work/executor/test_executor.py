@@ -309,6 +309,7 @@ def test_a_call_that_was_sent_to_a_lost_node_is_not_said_to_be_cancelled(executo
     assert not ahead.cancel()
 
 
+@pytest.mark.slow
 def test_an_evicted_call_goes_on_from_its_checkpoint_and_is_not_blamed(executor, batch_emulator):
     def climb():
         step = current_call().resumed_from or 0
@@ -324,6 +325,7 @@ def test_an_evicted_call_goes_on_from_its_checkpoint_and_is_not_blamed(executor,
     assert call.result(PATIENCE) == 3
 
 
+@pytest.mark.slow
 def test_an_eviction_notice_moves_a_call_at_its_next_checkpoint(executor, batch_emulator):
     def wander():
         this = current_call()
@@ -340,6 +342,7 @@ def test_an_eviction_notice_moves_a_call_at_its_next_checkpoint(executor, batch_
     assert first != second
 
 
+@pytest.mark.slow
 def test_five_hundred_calls_survive_three_evictions_and_then_eight(executor, batch_emulator):
     pool = executor(8, settings={"vm_size": "Standard_D1_v2"}, retries=0)
     free(held := occupy(pool, 8))
@@ -356,6 +359,7 @@ def test_five_hundred_calls_survive_three_evictions_and_then_eight(executor, bat
     assert len(batch_emulator.tasks()) > len(held) + 3
 
 
+@pytest.mark.slow
 def test_two_thousand_calls_need_four_tasks_and_no_poll(executor, batch_emulator):
     batch_emulator.configure(scheduling_delay=5)
     pool = executor(4, settings={"poll_interval": 3600})

@@ -122,8 +122,9 @@ def test_an_eviction_while_the_gang_forms_does_not_fail_it(start, batch_emulator
     blocker.release()
 
     members = [driver.next(Allocated, container=container).container for container in request.containers]
-    assert {member.id for member in members} == {task["id"] for task in tasks(batch_emulator, "running")}
-    assert all(driver.run(member, ["true"]).ok for member in members)
+    assert {member.task_id for member in members} == {task["id"] for task in tasks(batch_emulator, "running")}
+    told = [driver.run(member, ["printenv", "REEF_CONTAINER_ID"]).process.stdout for member in members]
+    assert ([member.id for member in members], told) == (["c2", "c3"], [b"c2\n", b"c3\n"])
     driver.finish()
     assert all(driver.story(member) == ["Allocated", "Started", "Exited", "Released"] for member in members)
 

@@ -96,6 +96,7 @@ def test_a_gang_that_is_stopped_does_not_restart(start):
     assert (gang.done, gang.restarted) == (True, 0)
 
 
+@pytest.mark.slow
 def test_run_gives_up_after_its_restarts_with_the_failed_ranks_code(batch_emulator):
     script = "if [ $RANK = 1 ]; then echo try $REEF_RESTART of $WORLD_SIZE; exit 7; fi; exec sleep 600"
 

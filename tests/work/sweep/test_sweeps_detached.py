@@ -68,6 +68,7 @@ def test_a_detached_map_is_fetched_into_the_layout_of_a_local_one(detach, accoun
     assert sweep.fetch("out").new == 0
 
 
+@pytest.mark.slow
 def test_a_function_from_a_script_keeps_its_values_and_its_exceptions(account, batch_emulator):
     Path("project").mkdir()
     Path("project/physics.py").write_text("def invert(x):\n    import late\n    return late.ONE / x\n")

@@ -43,6 +43,7 @@ def test_each_run_gets_its_own_file_and_no_more_containers_are_asked_for_than_it
     assert Path("out/done/1/files/in/a [1].txt.out").read_text() == "a [1].txt"
 
 
+@pytest.mark.slow
 def test_every_failed_try_is_kept_and_a_resumption_runs_only_the_failed(account):
     arguments = [*listing("a", "bad", "wait"), "-n", 2, "--retries", 1, "--timeout", "0.3s", "--", *NOTING]
 
@@ -89,6 +90,7 @@ def test_a_missing_program_is_one_message(account):
     assert (done.returncode, done.stderr.count("no-such-program"), shelf("failed")) == (1, 1, {})
 
 
+@pytest.mark.slow
 def test_500_items_survive_the_eviction_of_three_containers_and_then_of_all_eight(account, batch_emulator):
     batch_emulator.create_pool("pool", nodes=8, slots=1, spot=True)
     # Eight items at each of two gates hold every container while its node is taken.
