@@ -19,7 +19,15 @@ def on_requested(state: State, pool: PoolRecord, request: inputs.Requested) -> E
             yield from tell(notices.Released(id))
         else:
             record = state.containers[id] = pool.pending[id] = ContainerRecord(
-                id, id, pool.name, request.share, state.now, deadline, request.idle_timeout, gang
+                id,
+                id,
+                pool.name,
+                request.share,
+                state.now,
+                deadline,
+                request.idle_timeout,
+                gang,
+                request.reader,
             )
             if gang:
                 gang.members[id] = record

@@ -41,6 +41,7 @@ class Requested(PoolInput):
     timeout: float
     idle_timeout: float
     gang_seed: int | None = None  # Any random number, if the containers are a gang.
+    reader: int = 0  # Who reads its events. Each reader is told why it waits.
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,7 @@ class Waiting:
     count: int
     reason: WaitReason
     message: str
+    readers: frozenset[int] = frozenset({0})
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,7 @@ class ContainerRecord:
     deadline: float  # For being allocated, and later for being released.
     idle_timeout: float
     gang: GangRecord | None = None  # Until the gang has formed.
+    reader: int = 0
     phase: Phase = Phase.REQUESTED
     task: TaskView | None = None
     task_running_since: float = math.inf
@@ -134,7 +135,7 @@ class PoolRecord:
     # The containers in phase REQUESTED, with the members of gangs whose turn has not come.
     pending: dict[str, ContainerRecord] = field(default_factory=dict)
     view: PoolView | None = None  # Kept only while something is pending.
-    told: set[WaitReason] = field(default_factory=set)
+    told: dict[WaitReason, set[int]] = field(default_factory=dict)  # The readers that know each reason.
     gangs: list[GangRecord] = field(default_factory=list)  # Oldest first.
     # Nodes with an eviction notice, and the time by which it will have come true or been a false alarm.
     doomed_nodes: dict[str, float] = field(default_factory=dict)

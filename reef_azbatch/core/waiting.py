@@ -38,12 +38,18 @@ def tell_why(state: State, pool: PoolRecord) -> Effects:
     explanations = explain(state, pool)
     current = {explanation.reason for explanation in explanations}
     # Ordinary reasons come and go as containers turn over, so those are told once in each wait.
-    pool.told = {reason for reason in pool.told if reason in current or not reason.is_trouble}
+    pool.told = {
+        reason: told for reason, told in pool.told.items() if reason in current or not reason.is_trouble
+    }
     waited = state.now - next(iter(pool.pending.values())).requested_at
+    readers = frozenset(record.reader for record in pool.pending.values())
     for explanation in explanations:
-        if explanation.reason not in pool.told and (explanation.reason.is_trouble or waited >= QUIET_SECONDS):
-            pool.told.add(explanation.reason)
-            yield from tell(Waiting(pool.name, len(pool.pending), explanation.reason, explanation.message))
+        told = pool.told.setdefault(explanation.reason, set())
+        if (untold := readers - told) and (explanation.reason.is_trouble or waited >= QUIET_SECONDS):
+            told |= untold
+            yield from tell(
+                Waiting(pool.name, len(pool.pending), explanation.reason, explanation.message, untold)
+            )
 
 
 def explain(state: State, pool: PoolRecord) -> list[Explanation]:

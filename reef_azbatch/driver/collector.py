@@ -33,6 +33,7 @@ class Collector:
         self._job_id = job_id
         self._folder = driver.results_dir / job_id
         # A submitted driver's disk goes with its node, so its outputs stay in storage, to be fetched.
+        self._keeps_blobs = bool(driver.in_job)
         self._runner_folder = submitted.runner_folder() if driver.in_job else None
         self._turns = asyncio.Semaphore(PARALLEL_DOWNLOADS)
         self._given_up = asyncio.get_running_loop().create_future()
@@ -58,7 +59,7 @@ class Collector:
             return replace(exited, output_errors=(*exited.output_errors, message), collect_errno=number)
         if self._runner_folder:
             await add_note(self._runner_folder, process_id, blob.name, folder)
-        else:
+        if not self._keeps_blobs:
             await self._blobs.discard(blob, retry_timeout=self._blobs.account.service_timeout)
         return replace(exited, outputs=folder)
 

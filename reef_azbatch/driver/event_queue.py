@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections import deque
@@ -48,6 +49,9 @@ class EventQueue:
         self._unended = 0  # The containers whose last event has not been read.
         self._promises: set[Promise] = set()
         self._failure_told = False
+        with dispatcher.lock:
+            self.number = next(dispatcher.queue_numbers)
+            dispatcher.queues[self.number] = self
 
     def promise(self) -> Promise:
         with self._monitor.lock:
@@ -120,8 +124,9 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.queues: weakref.WeakValueDictionary[int, EventQueue] = weakref.WeakValueDictionary()
+        self.queue_numbers = itertools.count()
         self.queue = EventQueue(self)
-        self.queues = weakref.WeakSet([self.queue])
         self.containers: dict[str, Container] = {}
         self.failure: JobEnded | None = None
         self.closed = False
@@ -139,9 +144,8 @@ class Dispatcher:
     def tell(self, notice: notices.Notice) -> None:
         with self.lock:
             if isinstance(notice, notices.Waiting):
-                waiting = Waiting(notice.count, notice.reason, notice.message)
-                for queue in {each.request._queue for each in self.containers.values() if not each.allocated}:
-                    queue.put(waiting)
+                for reader in notice.readers:
+                    self.queues[reader].put(Waiting(notice.count, notice.reason, notice.message))
             elif isinstance(notice, notices.LastNotice):
                 container = self.containers.pop(notice.container_id)
                 container._end(notice)
@@ -162,9 +166,9 @@ class Dispatcher:
             if self.containers:
                 self.failure = JobEnded("A fault in reef_azbatch ended the job. Please report it.")
                 self.failure.__cause__ = cause or RuntimeError("The state machine did not finish.")
-                for container in self.containers.values():
-                    for process in container._processes.values():
-                        process._end(self.failure)
+                for id, container in list(self.containers.items()):
+                    lost = notices.Lost(id, notices.Cause.ABANDONED, str(self.failure))
+                    self.tell(lost if container.allocated else notices.AllocationFailed(id, self.failure))
             self.ended = True
-            for queue in self.queues:
+            for queue in self.queues.values():
                 queue.put(None)

@@ -183,11 +183,10 @@ class ResourceManager:
             )
         ids = tuple(f"{self._id_prefix}{next(self._container_numbers)}" for _ in range(count))
         request = Request(self, self._queue_of(subscription), ids, share.size, tag)
+        seed = secrets.randbits(64) if gang else None
         with self._dispatcher.lock:
             self._dispatcher.add(request)
-            job.loop.post(
-                Requested(job.pool, ids, share, deadline, idle, secrets.randbits(64) if gang else None)
-            )
+            job.loop.post(Requested(job.pool, ids, share, deadline, idle, seed, request._queue.number))
         return request
 
     def launch(self, container: Container, command: Command, **options: Unpack[LaunchOptions]) -> Process:
@@ -276,7 +275,10 @@ class ResourceManager:
     def _queue_of(self, subscription: Subscription | None) -> EventQueue:
         if subscription is None:
             return self._dispatcher.queue
-        if not isinstance(subscription, Subscription) or subscription._queue not in self._dispatcher.queues:
+        if (
+            not isinstance(subscription, Subscription)
+            or subscription._queue not in self._dispatcher.queues.values()
+        ):
             raise BadInput("subscription must come from this manager's `subscribe`.")
         return subscription._queue
 

@@ -51,13 +51,19 @@ class Runtime:
             pause = self.clock.take_pause()
             for item in (inputs.DriverPaused(pause), happened) if pause else (happened,):
                 for effect in self.machine.handle(item, now):
-                    self._carry_out(effect)
+                    try:
+                        self._carry_out(effect)
+                    except Exception as error:  # The later effects may be those that end the job.
+                        self._on_fault(error, happened)
         except Exception as error:
-            if isinstance(happened, inputs.Aborted):
-                self.job_over.set()  # Even the way out is broken; the job must end all the same.
-                self.finished.set()
-            else:
-                self.loop.abort(error)
+            self._on_fault(error, happened)
+
+    def _on_fault(self, error: Exception, happened: inputs.Input) -> None:
+        if isinstance(happened, inputs.Aborted):
+            self.job_over.set()  # Even the way out is broken; the job must end all the same.
+            self.finished.set()
+        else:
+            self.loop.abort(error)
 
     def _carry_out(self, effect: effects.Effect) -> None:
         match effect:

@@ -1,17 +1,19 @@
 """Hands the events of some requests to a function, so that nobody need read them."""
 
 import asyncio
+import contextlib
 import inspect
 import logging
 import math
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
 from reef_azbatch.driver.event_queue import Dispatcher, EventQueue, Promise
 from reef_azbatch.driver.events import Event
+from reef_azbatch.errors import ReefError
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +38,6 @@ class Subscription:
         self._loop = asyncio.get_running_loop() if inspect.iscoroutinefunction(on_event) else None
         self._thread: threading.Thread | None = None
         self._cancelled = False
-        with self._lock:
-            dispatcher.queues.add(self._queue)
 
     def promise(self) -> Promise:
         """As `ResourceManager.promise`, for an event that comes to this subscription."""
@@ -65,20 +65,30 @@ class Subscription:
                     return
 
     def _call(self, function: Callable[[], Any], *, failed: bool = False) -> None:
-        async def on_loop() -> None:
-            if not self._cancelled and inspect.isawaitable(result := function()):
-                await result
-
         try:
             if self._cancelled:
                 return
             if self._loop:
-                asyncio.run_coroutine_threadsafe(on_loop(), self._loop).result()
+                self._call_on(self._loop, function)
             else:
                 function()
-        except CancelledError:  # The loop is closing.
-            self.cancel()
-        except Exception as error:
+        except BaseException as raised:
+            error = raised if isinstance(raised, Exception) else ReefError(f"A handler raised {raised!r}.")
             if not failed:
-                raise
+                raise error from raised.__cause__
             _log(error)
+
+    def _call_on(self, loop: asyncio.AbstractEventLoop, function: Callable[[], Any]) -> None:
+        """Waits for it. Once the loop has closed, the subscription is cancelled."""
+        ended: Future[asyncio.Task[None]] = Future()
+
+        async def call() -> None:
+            if not self._cancelled and inspect.isawaitable(result := function()):
+                await result
+
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(lambda: loop.create_task(call()).add_done_callback(ended.set_result))
+        while not wait([ended], timeout=0.2).done:
+            if loop.is_closed():
+                return self.cancel()
+        return ended.result().result()

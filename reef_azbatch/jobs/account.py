@@ -73,7 +73,7 @@ def lasting(settings: Settings | None, *, runs_work: bool = False) -> Settings:
             "variables that it prints."
         )
     if runs_work:
-        settings.with_preset()
+        settings.replace(route="auto").with_preset()  # A driver in the pool has a route of its own.
     return settings
 
 

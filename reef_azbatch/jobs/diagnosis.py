@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from reef_azbatch.cloud.inventory import JobFacts
+from reef_azbatch.core.notices import WaitReason
 from reef_azbatch.core.views import JobState, NodeState, TaskView
 from reef_azbatch.core.waiting import ordinary_reason, pool_troubles
 from reef_azbatch.jobs.account import Account
@@ -26,6 +27,10 @@ async def why_waiting(account: Account, job: JobFacts) -> str:
     view = await pools.with_errors(job.id, pool_id, replace(pool.view, nodes=dedicated))
     name = f"pool {pool_id!r}"
     reasons = list(pool_troubles(name, view)) or [ordinary_reason(name, view, 1)]
+    if reasons[0].reason is WaitReason.POOL_EMPTY:
+        return (
+            "The pool has no dedicated node yet. One that scales itself looks at its queue every few minutes."
+        )
     return " ".join(["It needs a slot of a dedicated node.", *(reason.message for reason in reasons)])
 
 

@@ -1,13 +1,25 @@
 """Events that go to a function, and fleets that drive themselves with one."""
 
 import asyncio
+import concurrent.futures
 import queue
 import threading
 
 import pytest
-from driving import PATIENCE, until
+from driving import PATIENCE, job_states, until
 
-from reef_azbatch import Allocated, BadInput, CrashLoop, Exited, Fleet, Released, TimerFired
+from reef_azbatch import (
+    Allocated,
+    BadInput,
+    CrashLoop,
+    Exited,
+    Fleet,
+    Released,
+    TimerFired,
+    Waiting,
+    WaitReason,
+)
+from reef_azbatch.driver.link.channel import Channel
 
 
 def test_a_subscription_gets_its_own_events_in_order_and_the_manager_none_of_them(start):
@@ -71,3 +83,60 @@ def test_a_fleet_drives_itself_on_the_running_loop_and_reports_its_failure(start
     error, exits, size = asyncio.run(main())
 
     assert (type(error), exits, size, threads) == (CrashLoop, 2, 0, {threading.current_thread()})
+
+
+@pytest.mark.parametrize("raised", [SystemExit(3), concurrent.futures.CancelledError()], ids=repr)
+def test_a_function_that_exits_or_meets_a_cancelled_future_does_not_end_its_subscription(start, raised):
+    def on_event(event):
+        raise raised
+
+    errors = queue.SimpleQueue()
+    subscription = start().subscribe(on_event, errors.put)
+    for _ in range(2):
+        subscription.promise().post(TimerFired(None))
+        assert type(raised).__name__ in repr(errors.get(timeout=PATIENCE))
+
+
+def test_an_async_function_that_awaits_a_cancelled_task_does_not_end_its_subscription(start):
+    async def on_event(event):
+        (task := asyncio.create_task(asyncio.sleep(60))).cancel()
+        await task
+
+    async def main():
+        errors = asyncio.Queue()
+        subscription = driver.subscribe(on_event, errors.put_nowait)
+        for _ in range(2):
+            subscription.promise().post(TimerFired(None))
+            assert "CancelledError" in str(await asyncio.wait_for(errors.get(), PATIENCE))
+
+    driver = start()
+    asyncio.run(main())
+
+
+def test_each_reader_is_told_once_why_it_waits(start, batch_emulator):
+    batch_emulator.fail("add_tasks", status=503)
+    driver, seen = start(), []
+    driver.request(1, subscription=driver.subscribe(seen.append))
+    until(lambda: seen)
+
+    driver.request(1)
+
+    assert driver.next(Waiting).reason is WaitReason.SERVICE_TROUBLE
+    assert [event.reason for event in seen] == [WaitReason.SERVICE_TROUBLE]
+    batch_emulator.clear_faults()
+
+
+def test_a_fault_while_events_are_told_still_ends_the_job(start, batch_emulator):
+    class Broken:
+        def on_data(self, data):
+            pass
+
+        def on_closed(self, outcome):
+            raise RuntimeError("Broken.")
+
+    driver = start(stop_grace=1)
+    driver.started(driver.container(), ["sleep", "100"], channel=Channel(Broken()))
+
+    driver.close()
+
+    assert "active" not in job_states(batch_emulator)
