@@ -42,12 +42,11 @@ from reef_azbatch.errors import (
     ReefError,
 )
 from reef_azbatch.units import parse_count, parse_seconds
-from reef_azbatch.work.retry import Blame, Failures, RetryPolicy, blame_for
+from reef_azbatch.work.retry import MOST_BROKEN_NODES, Blame, Failures, RetryPolicy, blame_for
 
 log = logging.getLogger(__name__)
 
 _JOB_IS_OVER = (Cause.JOB_ENDED, Cause.DRIVER_STALLED)
-MOST_BROKEN_NODES = 10
 
 
 @dataclass
@@ -132,7 +131,7 @@ class Fleet:
         self._stable_after = parse_seconds(stable_after, "stable_after")
         self._lock = threading.RLock()
         self._members: dict[Container, _Member] = {}
-        self._departures = 0  # Of containers that were held, and then replaced or detached.
+        self._departures = 0  # Of containers that were held, and then lost, released or detached.
         self.failure: ReefError | None = None  # Why it gave up, until it is scaled up again.
         self.scale(size)
 
@@ -171,7 +170,8 @@ class Fleet:
         """Give this container back, and shrink by one now rather than when its `Released` comes."""
         with self._lock:
             if container in self._members:
-                self._drop(container)
+                self.detach(container)
+                container.release()
 
     def detach(self, container: Container) -> None:
         """Shrink by one, but leave this container running. It is now yours to release."""
@@ -217,7 +217,7 @@ class Fleet:
                 case Released():
                     del self._members[container]
                 case Lost(cause=cause) if cause in _JOB_IS_OVER or not self._replace(event):
-                    del self._members[container]
+                    self.detach(container)
                 case Lost(cause=cause, message=message):
                     # The work may be what breaks one node after another.
                     blame = blame_for(cause, evicted=member.evicted) if cause.by_platform else Blame.WORK

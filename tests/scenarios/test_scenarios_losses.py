@@ -9,7 +9,7 @@ import pytest
 from azure.storage.blob import BlobServiceClient, generate_blob_sas
 from driving import CLI, PATIENCE, child, cli, python, until, variables
 
-from reef_azbatch import BadInput, Executor, Sweep
+from reef_azbatch import BadInput, Executor, Gang, GangFailed, GangStarted, Sweep
 
 pytestmark = pytest.mark.slow
 A_FEW_NODES = 5
@@ -146,3 +146,42 @@ def test_a_gang_on_one_node_resumes_from_a_recent_checkpoint_after_a_sudden_evic
     steps = [int(step) for step in re.findall(r"resumed at (\d+)", output)]
     assert (run.returncode, len(steps)) == (0, 2), errors
     assert min(steps) >= 10
+
+
+SAVES = """
+import os, sys, time
+
+def save(step):
+    open("next", "w").write("whole")
+    os.rename("next", f"ckpt/step-{step}")
+
+"""
+
+
+def saved_blobs(emulator):
+    return [name for name in emulator.blobs("reef-outputs") if name.endswith(".saved.tar")]
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        "save(1)\nwhile True:\n    open('ckpt/log', 'a').write('x')\n    time.sleep(0.1)",
+        "save(1)\nos.remove('ckpt/step-0')\nhalf = open('ckpt/step-2', 'w')\ntime.sleep(600)",
+    ],
+    ids=["a busy log", "a file half written"],
+)
+def test_a_checkpoint_is_saved_without_the_files_that_are_being_written(start, batch_emulator, training):
+    Path("seed").mkdir()
+    Path("seed/step-0").write_text("whole")
+    gang = Gang(start(), 1, python(SAVES + training), checkpoint="ckpt", resume_from="seed")
+    [container] = next(event for event in gang.events() if isinstance(event, GangStarted)).containers
+    until(lambda: saved_blobs(batch_emulator))
+
+    batch_emulator.preempt(container.node.id)
+
+    with pytest.raises(GangFailed):
+        gang.wait(PATIENCE)
+    assert {path.name: path.read_text() for path in gang.checkpoint.iterdir()} == {
+        "step-0": "whole",
+        "step-1": "whole",
+    }

@@ -133,13 +133,18 @@ def test_a_deadline_ends_an_empty_fleet_but_not_a_partial_one(start, batch_emula
 
 
 @pytest.mark.slow
-def test_a_fleet_that_was_just_evicted_outlasts_the_deadline_of_a_surplus_container(start, batch_emulator):
+@pytest.mark.parametrize("by_itself", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_fleet_that_was_just_evicted_outlasts_the_deadline_of_a_surplus_container(
+    start, batch_emulator, by_itself
+):
     batch_emulator.create_pool("one", nodes=1)
     driver = start(pool_id="one")
-    fleet = Fleet(driver, 2, cores=driver.capacity(), timeout=6)
+    fleet = Fleet(driver, 2, cores=driver.capacity(), timeout=6, replace=lambda lost: by_itself)
     held = read_until(fleet, lambda event: isinstance(event, Allocated))[-1].container
 
     batch_emulator.preempt(held.node.id)
+    read_until(fleet, lambda event: isinstance(event, Lost))
+    fleet.scale(2)
     read_until(fleet, lambda event: isinstance(event, AllocationFailed))
 
     assert (fleet.size, fleet.containers) == (2, [])

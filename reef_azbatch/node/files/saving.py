@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import stat
 import tempfile
 import threading
 import time
@@ -13,56 +14,97 @@ from typing import IO, cast
 from reef_azbatch.node.files.storage import Storage
 from reef_azbatch.node.files.uploads import Upload
 from reef_azbatch.node.system.messages import Explained, describe, log
+from reef_azbatch.node.system.process_info import open_for_writing
 from reef_azbatch.node.system.threads import Threads
 from reef_azbatch.protocol import archive
 
 SHORTEST_PAUSE_SECONDS = 1.0
-# A file that changes within this time is still being written.
+# A file that changes within this time is still being written, as is one that is open for writing.
 STILL_SECONDS = 0.5
+# A save waits this long for such a file. Then it is taken for a log, and left out until it is still.
+LONGEST_WAIT_SECONDS = 10.0
 # The pause after an upload, as a multiple of its length, so that the work keeps most of the disk and network.
 PAUSE_FACTOR = 4
+# Smaller files are copied first, so that a line added to a log does not spoil a long upload.
+LARGEST_COPY = 16 << 20
 
 Stamps = dict[str, tuple[int, int, int]]
 
 
 async def keep_saving(storage: Storage, work: Path, name: str, blob: str) -> None:
     """Runs until it is cancelled. `name` is the folder's path in the working folder `work`."""
-    thread, over = Threads(1), threading.Event()
-    saved: Stamps | None = None
-    pause = 0.0
+    thread = Threads(1)
+    saver = await thread.run(_Saver, storage, work, name, blob)
     try:
         while True:
-            stamps = await thread.run(_stamps, work, name)
-            if saved is None:
-                saved = stamps  # What it started with, which the driver has.
-            elif stamps != saved:
-                began = time.monotonic()
-                try:
-                    saved = await thread.run(_save, storage, work, name, blob, over) or saved
-                except (Explained, OSError) as error:
-                    log(f"Could not save {name}: {describe(error)}")
-                pause = PAUSE_FACTOR * (time.monotonic() - began - STILL_SECONDS)
-            await asyncio.sleep(max(SHORTEST_PAUSE_SECONDS, pause))
-            pause = 0.0
+            began = time.monotonic()
+            try:
+                await thread.run(saver.save_changes)
+            except (Explained, OSError) as error:
+                log(f"Could not save {name}: {describe(error)}")
+            await asyncio.sleep(
+                max(SHORTEST_PAUSE_SECONDS, PAUSE_FACTOR * (time.monotonic() - began - STILL_SECONDS))
+            )
     finally:
-        over.set()
+        saver.over.set()
 
 
-def _save(storage: Storage, work: Path, name: str, blob: str, over: threading.Event) -> Stamps | None:
-    """Returns what was stored. Hard links keep each file as it was, also if the process replaces it."""
-    with tempfile.TemporaryDirectory(dir=work.parent) as scratch:
-        copy = Path(scratch)
-        with contextlib.suppress(shutil.Error, FileNotFoundError):  # A file has just been renamed or removed.
-            shutil.copytree(work / name, copy / name, symlinks=True, copy_function=os.link)
-            stamps = _stamps(copy, name)
-            if over.wait(STILL_SECONDS) or _stamps(copy, name) != stamps:
-                return None
-            upload = Upload(storage, blob)
-            archive.pack(((path, copy / path) for path in (name, *stamps)), cast(IO[bytes], upload))
-            if not over.is_set() and _stamps(copy, name) == stamps:
+class _Saver:
+    def __init__(self, storage: Storage, work: Path, name: str, blob: str) -> None:
+        self._storage, self._work, self._name, self._blob = storage, work, name, blob
+        self._saved = _stamps(work, name)  # What it starts with, which the driver has.
+        self._busy_since: dict[str, float] = {}
+        self._spoilers: set[str] = set()  # Written to during the last upload.
+        self.over = threading.Event()
+
+    def save_changes(self) -> None:
+        # A removal alone is not saved: it may only have made room for the next checkpoint.
+        if (before := _stamps(self._work, self._name)).items() <= self._saved.items():
+            return
+        if self.over.wait(STILL_SECONDS):
+            return
+        stamps, writing = _stamps(self._work, self._name), open_for_writing(self._work)
+        busy = {path for path in stamps if stamps[path] != before.get(path)} | self._spoilers
+        busy |= {path for path in writing & stamps.keys() if stamps[path] != self._saved.get(path)}
+        # A file that is replaced whole is complete at any moment.
+        busy -= {path for path in stamps.keys() - writing if stamps[path][0] != before.get(path, (0,))[0]}
+        now, self._spoilers = time.monotonic(), set()
+        self._busy_since = {path: self._busy_since.get(path, now) for path in busy}
+        still = {path: stamp for path, stamp in stamps.items() if path not in busy}
+        waiting = any(now - since < LONGEST_WAIT_SECONDS for since in self._busy_since.values())
+        if not waiting and not still.items() <= self._saved.items():
+            with contextlib.suppress(FileNotFoundError):  # It has just been renamed or removed.
+                self._store(still)
+
+    def _store(self, still: Stamps) -> None:
+        with tempfile.TemporaryDirectory(dir=self._work.parent) as scratch:
+            links, copies = Path(scratch, "links"), Path(scratch, "copies")
+            # Hard links hold all the files at nearly one moment, also those that the process then replaces.
+            for path in (self._name, *still):
+                if (self._work / path).is_dir():
+                    (links / path).mkdir(parents=True, exist_ok=True)
+                    (copies / path).mkdir(parents=True, exist_ok=True)
+                else:
+                    os.link(self._work / path, links / path)
+            stamps = _stamps(links, self._name)
+            if any(now != still[path] and now[0] == still[path][0] for path, now in stamps.items()):
+                return
+            small = {path for path, (number, size, _) in stamps.items() if number and size <= LARGEST_COPY}
+            for path in small:
+                shutil.copy(links / path, copies / path)
+            if _stamps(links, self._name) != stamps:
+                return
+            upload = Upload(self._storage, self._blob)
+            members = ((path, (copies if path in small else links) / path) for path in (self._name, *stamps))
+            archive.pack(members, cast(IO[bytes], upload))
+            self._spoilers = {path for path, _ in _stamps(links, self._name).items() - stamps.items()} - small
+            if not self._spoilers and not self.over.is_set():
                 upload.commit()
-                return stamps
-    return None
+                self._saved = stamps
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return (0, 0, 0) if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def _stamps(root: Path, name: str) -> Stamps:
@@ -72,9 +114,5 @@ def _stamps(root: Path, name: str) -> Stamps:
         for path in (Path(top, entry) for entry in folders + files):
             with contextlib.suppress(OSError):
                 if not path.is_symlink() and (path.is_file() or path.is_dir()):
-                    status = path.stat()
-                    stamp = (
-                        (status.st_ino, status.st_size, status.st_mtime_ns) if path.is_file() else (0, 0, 0)
-                    )
-                    stamps[path.relative_to(root).as_posix()] = stamp
+                    stamps[path.relative_to(root).as_posix()] = _stamp(path.stat())
     return stamps

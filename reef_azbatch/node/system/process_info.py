@@ -1,5 +1,7 @@
-"""What a look at the system's process table tells about one process."""
+"""What a look at the system's process table tells about processes."""
 
+import contextlib
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -12,3 +14,16 @@ class ProcessInfo(NamedTuple):
     resident: int
     virtual: int
     mark: int | None = None  # Inherited from the launch, and read only for the shim's own children.
+
+
+def open_for_writing(folder: Path) -> set[str]:
+    """The files in `folder` that this process's descendants are writing, by their paths in it."""
+    import psutil  # On Linux a shim starts without it.
+
+    folder, found = folder.resolve(), set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            for file in process.open_files():
+                if getattr(file, "mode", "r") != "r" and Path(file.path).is_relative_to(folder):
+                    found.add(Path(file.path).relative_to(folder).as_posix())
+    return found

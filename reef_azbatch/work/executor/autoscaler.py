@@ -7,7 +7,7 @@ from concurrent.futures import BrokenExecutor
 from reef_azbatch.work.executor import state
 from reef_azbatch.work.executor.scheduler import Scheduler
 from reef_azbatch.work.executor.state import Size, SizeQueue, WorkerSlot
-from reef_azbatch.work.retry import Blame, RetryPolicy
+from reef_azbatch.work.retry import MOST_BROKEN_NODES, Blame, RetryPolicy
 
 LONGEST_LULL_SECONDS = 60.0
 FALSE_STARTS_FOR_EACH_WORKER = 3
@@ -89,10 +89,14 @@ class Autoscaler(Scheduler):
         worker = self._workers.pop(id)
         queue, blame = worker.queue, Blame.NONE if worker.evicted else end.blame
         queue.most_workers = max(queue.most_workers, len(queue.workers), 1)
-        queue.false_starts += end.running is None and blame is not Blame.NONE
+        if end.running is None:
+            queue.false_starts = queue.false_starts.after(blame)
         counted = worker in queue.workers
         queue.workers.discard(worker)
-        if queue.false_starts >= FALSE_STARTS_FOR_EACH_WORKER * queue.most_workers:
+        most = queue.most_workers
+        if not RetryPolicy(FALSE_STARTS_FOR_EACH_WORKER * most - 1, MOST_BROKEN_NODES * most - 1).allows(
+            queue.false_starts
+        ):
             broken = BrokenExecutor(f"Evaluators keep dying before their first call. {end.error}")
             broken.__cause__ = end.error
             self.broken = self.broken or broken

@@ -14,12 +14,13 @@ from reef_azbatch.protocol.contract import MOST_TICKETS
 from reef_azbatch.work.executor import state
 from reef_azbatch.work.executor.state import CallRecord, Size, SizeQueue, WorkerSlot
 from reef_azbatch.work.executor.window import SLOW_FACTOR
-from reef_azbatch.work.retry import Blame, RetryPolicy
+from reef_azbatch.work.retry import Blame, Failures, RetryPolicy
 
 # Calls that were sent ahead are not taken back to save less than this.
 SLOW_SECONDS = 0.5
 # After a cancel that had to ask a node, nothing is sent ahead for this long.
 CANCELLING_SECONDS = 1.0
+_NO_FAILURES = Failures()
 
 
 class Scheduler:
@@ -116,7 +117,7 @@ class Scheduler:
         if calls:
             worker.window.note(len(calls), self._clock() - worker.busy_since, round_trip)
             worker.calls_left -= len(calls)
-            worker.queue.false_starts = worker.queue.most_workers = 0
+            worker.queue.false_starts, worker.queue.most_workers = _NO_FAILURES, 0
         worker.stalled = False
         if moved:
             self._requeue(worker, [worker.calls.pop(call_id) for call_id in moved])

@@ -49,7 +49,7 @@ class SizeQueue:
     coming: int = 0  # Workers that have been asked for.
     needed_all_at: float = 0.0  # When it last had a call for each worker that it has asked for.
     # Workers that died with no call to blame since a call last finished, and the most that there were.
-    false_starts: int = 0
+    false_starts: Failures = field(default_factory=Failures)
     most_workers: int = 0
     # Pairs of numbers, which the garbage collector need not follow. Cancelled calls stay until they surface.
     _heap: list[tuple[float, int]] = field(default_factory=list)

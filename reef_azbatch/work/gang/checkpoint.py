@@ -33,17 +33,21 @@ class Checkpoint:
         with tempfile.TemporaryDirectory() as empty:
             return scan({self.name: self.saved or empty}, skip=results_dir)
 
-    def gather(self, outputs: Iterable[Path], into: Path) -> None:
+    def gather(self, outputs: Iterable[Path], into: Path, saved: Iterable[Path] = ()) -> None:
         """Apply each rank's changes: all may write one file, or each its own. The first of `outputs` wins.
 
-        For a rank that was lost, what its node last saved stands in.
+        What the nodes of lost ranks last `saved` comes after those. It deletes nothing, since it may lack
+        files that were being written.
         """
-        returned = [_contents(folder / self.name) for folder in outputs if (folder / self.name).is_dir()]
-        if not returned:
+        returned, partial = (
+            [_contents(folder / self.name) for folder in folders if (folder / self.name).is_dir()]
+            for folders in (outputs, saved)
+        )
+        if not returned and not partial:
             return
         before = _contents(self.saved) if self.saved else {}
         merged = {name: path for name, path in before.items() if all(name in files for files in returned)}
-        for files in reversed(returned):
+        for files in reversed(returned + partial):
             for name, path in files.items():
                 if name not in before or not _same(path, before[name]):
                     merged[name] = path

@@ -266,11 +266,11 @@ class Gang:
 
     def _keep_checkpoint(self, attempt: Attempt) -> None:
         outputs = [exited.outputs for exited in self.exits if exited.outputs]
-        outputs += [process.saved for process in self._processes if process.saved]
-        if self._checkpoint and outputs:
-            into = outputs[0].with_name(f"checkpoint-{attempt.request.containers[0].id}")
+        saved = [process.saved for process in self._processes if process.saved]
+        if self._checkpoint and (outputs or saved):
+            into = (outputs or saved)[0].with_name(f"checkpoint-{attempt.request.containers[0].id}")
             try:
-                self._checkpoint.gather(outputs, into)
+                self._checkpoint.gather(outputs, into, saved)
             except OSError as error:
                 raise GangFailed(
                     f"Could not put the checkpoint together in {into}: {error.strerror}. Each rank's part is "

@@ -64,12 +64,21 @@ class Launch:
     def settings_with(self, given: Settings) -> Settings:
         """The sweep's own settings, under whatever is set here. A pool named here replaces its pool."""
         own, changes = self.settings, settings_to_keep(given)
-        if given.pool_id or given.vm_size or given.pool_name:
+        if _names_a_pool(given):
             own = {name: value for name, value in own.items() if name not in _POOL}
         else:
             left_out = _POOL - set(self.secret_settings)
             changes = {name: value for name, value in changes.items() if name not in left_out}
         return Settings(**{name: getattr(given, name) for name in _SIGN_IN}, **dict[str, Any](own | changes))
+
+    def settings_missing(self, given: Settings) -> list[str]:
+        """The secret ones that are not given again, unless they belong to a pool that is replaced."""
+        replaced = _POOL if _names_a_pool(given) else set()
+        return [name for name in self.secret_settings if not getattr(given, name) and name not in replaced]
+
+
+def _names_a_pool(settings: Settings) -> bool:
+    return bool(settings.pool_id or settings.vm_size or settings.pool_name)
 
 
 def settings_to_keep(settings: Settings) -> dict[str, str]:

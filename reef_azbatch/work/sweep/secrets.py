@@ -19,7 +19,11 @@ class Secrets:
     @classmethod
     def of(cls, env: Mapping[str, str], urls: Iterable[str | None]) -> "Secrets":
         parsed = [parse_blob_url(url, "A URL with a SAS") for url in urls if url]
-        return cls(dict(env), {str(url): url.sas for url in parsed if url.sas})
+        sas: dict[str, str] = {}
+        for url in parsed:
+            if url.sas and sas.setdefault(str(url), url.sas) != url.sas:
+                raise BadInput(f"{url} is given with two signatures. Use one that allows both of its uses.")
+        return cls(dict(env), sas)
 
     @classmethod
     def received(cls) -> "Secrets":
@@ -47,6 +51,6 @@ class Secrets:
         ]
         if missing:
             raise BadInput(
-                f"Sweep {id} keeps no secrets once its job has ended, so resuming it takes them again. "
+                f"Sweep {id} does not keep its secrets, so resuming it takes them again. "
                 f"Give {', '.join(missing)}."
             )

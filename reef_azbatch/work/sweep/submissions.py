@@ -16,7 +16,7 @@ from reef_azbatch.settings import Settings
 from reef_azbatch.storage import records
 from reef_azbatch.storage.file_scan import Files, scan
 from reef_azbatch.work.sweep import launch, shipped, variables
-from reef_azbatch.work.sweep.description import describe
+from reef_azbatch.work.sweep.description import describe, program_differences
 from reef_azbatch.work.sweep.folder import DESCRIPTION, ITEMS
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.launch import Launch
@@ -107,8 +107,7 @@ def resume(
                 f"The function of sweep {id} was pickled by Python {record.python}, and nodes get the Python "
                 f"of whoever resumes it, which is {launch.PYTHON}. Resume it with Python {record.python}."
             )
-        unset = [name for name in record.secret_settings if not getattr(given, name)]
-        secrets.require(id, record.variables, record.signed_urls, unset)
+        secrets.require(id, record.variables, record.signed_urls, record.settings_missing(given))
         earlier = connection.run(lambda _: store.description())
         if has_results and earlier.salt:
             now = variables.hashes(record.read_plan(secrets).env, earlier.salt)
@@ -116,6 +115,15 @@ def resume(
         settings = record.settings_with(given)
         if "requirements" in record.secret_settings:
             settings = settings.replace(requirements=given.requirements)
+            found = describe_program(settings, given.results_dir.resolve())["requirements"]
+            program = (earlier.program or {}) | {"requirements": found}
+            if has_results and (
+                changes := list(program_differences(earlier, replace(earlier, program=program)))
+            ):
+                raise BadInput(
+                    f"Sweep {id} has results from other requirements than those here. {changes[0]} "
+                    "Give the same ones to resume, or start another sweep."
+                )
         kept = launch.settings_to_keep(settings)
         for name in IMAGE_SETTINGS if has_results else ():
             if kept.get(name) != record.settings.get(name):

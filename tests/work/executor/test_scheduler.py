@@ -226,13 +226,14 @@ def test_a_call_that_keeps_ending_its_worker_is_given_up_alone(retries_used_by, 
     assert runs <= world.calls[guilty].runs <= runs + (retries_used_by is Blame.UNCLEAR)
 
 
-def test_workers_that_never_start_break_the_executor():
+@pytest.mark.parametrize(("blame", "times"), [(Blame.WORK, 3), (Blame.UNCLEAR, 10)])
+def test_workers_that_never_start_break_the_executor(blame, times):
     world = World(1)
     call = world.submit()
     world.allocate()
-    for _ in range(3):
+    for _ in range(times):
         assert world.calls[call].end is None
-        world.kill("w0", Blame.WORK)
+        world.kill("w0", blame)
 
     assert isinstance(world.calls[call].end.error, BrokenExecutor)
     assert (world.workers, +world.coming) == ({}, {})
