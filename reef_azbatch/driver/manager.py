@@ -213,8 +213,6 @@ class ResourceManager:
                 it is logged.
         """
         forks.refuse_in_fork()
-        if not callable(on_event):
-            raise BadInput("on_event must be a function that takes one event.")
         return Subscription(self._dispatcher, on_event, on_error)
 
     def set_timer(

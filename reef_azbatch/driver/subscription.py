@@ -13,13 +13,23 @@ from typing import Any
 
 from reef_azbatch.driver.event_queue import Dispatcher, EventQueue, Promise
 from reef_azbatch.driver.events import Event
-from reef_azbatch.errors import ReefError
+from reef_azbatch.errors import BadInput, ReefError
 
 log = logging.getLogger(__name__)
 
 
 def _log(error: Exception) -> None:
     log.error("An event could not be handled.", exc_info=error)
+
+
+def check_handlers(on_event: object, on_error: object) -> None:
+    if not callable(on_event) or not callable(on_error):
+        raise BadInput("What handles events or errors must be a function that takes one argument.")
+    if inspect.iscoroutinefunction(on_event) or inspect.iscoroutinefunction(on_error):
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            raise BadInput("An async function can handle events only if a running loop subscribes.") from None
 
 
 class Subscription:
@@ -31,11 +41,16 @@ class Subscription:
         on_event: Callable[[Event], object],
         on_error: Callable[[Exception], object] | None,
     ) -> None:
+        check_handlers(on_event, on_error or _log)
         self._lock = dispatcher.lock
         self._queue = EventQueue(dispatcher, self._start)
         self._on_event = on_event
         self._on_error = on_error or _log
-        self._loop = asyncio.get_running_loop() if inspect.iscoroutinefunction(on_event) else None
+        self._loop = (
+            asyncio.get_running_loop()
+            if any(map(inspect.iscoroutinefunction, (on_event, on_error)))
+            else None
+        )
         self._thread: threading.Thread | None = None
         self._cancelled = False
 

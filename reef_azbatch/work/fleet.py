@@ -30,7 +30,7 @@ from reef_azbatch.driver.events import (
 from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, ResourceManager
 from reef_azbatch.driver.process import Process
-from reef_azbatch.driver.subscription import Subscription
+from reef_azbatch.driver.subscription import Subscription, check_handlers
 from reef_azbatch.errors import (
     AllocationError,
     AllocationTimeout,
@@ -111,7 +111,7 @@ class Fleet:
         ),
     ) -> None:
         self._manager = manager
-        self._subscription = self._subscribe(on_event, on_failure) if on_event else None
+        self._subscription = None if on_event is None else self._subscribe(on_event, on_failure)
         self._request = partial(
             manager.request,
             cores=cores,
@@ -228,6 +228,8 @@ class Fleet:
     def _subscribe(
         self, on_event: Callable[[Event], Any], on_failure: Callable[[Exception], object]
     ) -> Subscription:
+        check_handlers(on_event, on_failure)
+
         def handle(event: Event) -> None:
             on_event(event)
             self.observe(event)

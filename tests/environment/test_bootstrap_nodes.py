@@ -23,7 +23,7 @@ from reef_azbatch import AllocationFailed, SettingsError
 from reef_azbatch.cloud.blobs import Blobs
 from reef_azbatch.cloud.credentials import Tokens
 from reef_azbatch.environment.this_package import ThisPackage
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Account, Timeouts
 
 slow = pytest.mark.slow
 
@@ -190,8 +190,8 @@ def test_modules_work_with_the_drivers_own_interpreter_and_nothing_is_uploaded(s
 
 
 class BriefLinks(Blobs):
-    def __init__(self, settings: Settings, tokens: Tokens):
-        super().__init__(settings, tokens)
+    def __init__(self, account: Account, timeouts: Timeouts, tokens: Tokens):
+        super().__init__(account, timeouts, tokens)
         self.link_lifetime = 3.0
 
 

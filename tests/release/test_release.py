@@ -224,7 +224,7 @@ def test_a_detached_command_resumes_on_its_own_pool_with_its_own_requirements(ba
 
     account.command("resume", "--send-keys", sweep.id)
 
-    assert (sweep.wait(3 * PATIENCE).state, account.runs()) == ("succeeded", UNFINISHED)
+    assert (sweep.wait(3 * PATIENCE).state, account.runs()) == ("succeeded", UNFINISHED), sweep.progress()
     assert [each.value.decode() for each in sweep.results()] == [f"hello {i}\n{i.upper()}\n" for i in ITEMS]
     assert [pool["id"] for pool in batch_emulator.pools()] == ["bare"]
 

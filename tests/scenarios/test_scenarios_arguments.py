@@ -126,7 +126,7 @@ def test_the_arguments_of_the_manager(driver):
 @pytest.mark.slow
 def test_the_arguments_of_a_fleet(driver):
     for fleet in accepted(Fleet, keywords(Fleet)[1:], manager=driver, size=1):
-        fleet.scale(0)
+        fleet.close()
     fleet = Fleet(driver, 0)
     for method in (fleet.scale, fleet.observe, fleet.events):
         list(accepted(method, keywords(method)))

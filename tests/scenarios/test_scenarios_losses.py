@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
@@ -93,7 +94,8 @@ def test_a_detached_sweep_s_secrets_end_with_its_job_and_resume_takes_them_anew(
 
 
 def test_a_detached_sweep_stores_no_sas_and_no_script_of_the_settings(batch_emulator):
-    settings = batch_emulator.settings.replace(preparation_command="true hunter2")
+    password = secrets.token_hex()  # This file goes with the function, so it must not spell it.
+    settings = batch_emulator.settings.replace(preparation_command=f"true {password}")
     storage = BlobServiceClient.from_connection_string(settings.storage_connection_string)
     blob = storage.create_container("data").upload_blob("input", b"7")
     expiry = datetime.now(timezone.utc) + timedelta(hours=1)
@@ -108,7 +110,7 @@ def test_a_detached_sweep_stores_no_sas_and_no_script_of_the_settings(batch_emul
 
     sweep = Sweep.start(work, [0], files=[f"{blob.url}?{sas}"], settings=settings, send_keys=True)
     assert sweep.wait(PATIENCE).failed == 1
-    until(lambda: not blobs_holding("hunter2", settings) and not blobs_holding(sas, settings))
+    until(lambda: not blobs_holding(password, settings) and not blobs_holding(sas, settings))
     gate.write_text("4")
 
     with pytest.raises(BadInput, match=r"Give --sas '.*/data/input\?SAS', the setting preparation_command\."):

@@ -21,6 +21,7 @@ from reef_azbatch import (
     EvictionNotice,
     Exited,
     Fleet,
+    JobEnded,
     Lost,
     Process,
     ReefError,
@@ -151,6 +152,8 @@ class Workers:
             case Lost(container=container, cause=cause):
                 self._report(logging.WARNING, f"Worker {container.id} was lost. {event.message}")
                 self._closings.pop(container, None)
+                if cause is Cause.JOB_ENDED and not self.failure:
+                    self._fail(JobEnded(event.message))
                 if cause is Cause.NODE_LOST:  # A task can do that, as by filling the disk.
                     counted = self._counted.setdefault(container.node.id, set())
                     await self._settle(container, crashed=True, counted=counted)

@@ -85,10 +85,10 @@ def test_two_drivers_that_hold_half_a_pool_each_both_get_their_gang(start, batch
         members = [driver.next(Allocated).container for _ in range(4)]
         for member in members:
             said = driver.run(member, ["sh", "-c", "echo $AZ_BATCH_TASK_ID"]).process.stdout
-            assert said.decode().strip() == member.id
+            assert said.decode().strip() == member.task_id
         for member in members:
             member.release()
-        return [member.id for member in members]
+        return [member.task_id for member in members]
 
     with ThreadPoolExecutor(2) as threads:
         ids = [id for turn in threads.map(take_turn, [one, other]) for id in turn]

@@ -25,7 +25,9 @@ def detach(account, batch_emulator):
 
 
 @pytest.mark.slow
-def test_a_cancelled_sweep_is_fetched_and_resumed_with_only_its_id(detach, account, batch_emulator, tmp_path):
+def test_a_cancelled_sweep_is_fetched_and_resumed_without_its_files(
+    detach, account, batch_emulator, tmp_path
+):
     Path("tool").write_text('#!/bin/sh\necho "$REEF_ITEM" >made; exec "$@"\n')
     Path("tool").chmod(0o755)
     shipping = ["--file", "tool", "--output", "made", "--", "./tool"]
@@ -43,7 +45,7 @@ def test_a_cancelled_sweep_is_fetched_and_resumed_with_only_its_id(detach, accou
     jobs.clean(batch_emulator.settings)
     assert [name for name in batch_emulator.blobs("reef-outputs") if name.endswith("/inputs.tar")]
     open_gate()
-    assert cli("resume", "--send-keys", sweep.id, env=account).returncode == 0
+    assert cli("resume", "--send-keys", *listing()[2:], sweep.id, env=account).returncode == 0
     assert sweep.wait(PATIENCE).state == "succeeded"
     assert not [name for name in batch_emulator.blobs() if name.endswith(("launch.json", "p1.tar"))]
     fetched = cli("fetch", "--to", "out", "--delete", sweep.id, env=account)
@@ -133,7 +135,7 @@ def test_a_sweep_whose_job_is_gone_resumes_with_its_own_files_and_modules(accoun
         Path(name).unlink()
     open_gate()
 
-    sweep.resume(send_keys=True)
+    sweep.resume(env={"RUNS": Path.cwd() / "runs", "GATE": Path.cwd() / "gate"}, send_keys=True)
 
     assert (sweep.wait(PATIENCE).state, runs()) == ("succeeded", ["a", "wait", "wait"])
     assert [result.value for result in sweep.results()] == [b"a\n", b"wait\n"]

@@ -161,13 +161,13 @@ def test_a_job_ended_from_outside_stops_the_map_which_says_how_to_resume(account
 @pytest.mark.slow
 def test_an_item_that_keeps_losing_its_container_fails_alone(account, batch_emulator):
     with child([*CLI, *MAP, *listing("wait1", "wait2", "a"), "--", *NOTING], env=account) as sweep:
-        for count in range(1, 5):
+        for count in range(1, 9):
             until(lambda count=count: len(runs()) == count)
             task = batch_emulator.tasks()[-1]
             batch_emulator.terminate_task(batch_emulator.jobs()[0]["id"], task["id"])
         assert sweep.wait(PATIENCE) == 1
 
-    assert (list(shelf("done")), list(shelf("failed"))) == (["3"], ["1.2", "2.2"])
+    assert (list(shelf("done")), list(shelf("failed"))) == (["3"], ["1.4", "2.4"])
 
 
 @pytest.mark.slow
