@@ -10,7 +10,7 @@ from driving import PROJECT
 import reef_azbatch
 from reef_azbatch.cli.main import commands
 
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [PROJECT / "README.md", PROJECT / "CONTRIBUTING.md", *sorted(PROJECT.glob("docs/*.md"))]
 API = (PROJECT / "docs/api.md").read_text()
 SECTIONS = dict(re.findall(r"^## `?([\w.]+)`?\n(.*?)(?=^## |\Z)", API, re.DOTALL | re.MULTILINE))
 INTEGRATIONS = [

@@ -91,6 +91,16 @@ ends = (event for event in manager.events() if isinstance(event, Exited | Launch
 assert next(ends).ok and next(ends).ok
 """,
     ),
+    ("guide", "reef-azbatch report"): Stage(
+        before="reef-azbatch run -- true", after="test -s reef-report.html"
+    ),
+    ("guide", "sys.argv[1]"): Stage(before="import sys; sys.argv.append('1')"),
+    ("guide", "map --resume"): Stage(
+        before="reef-azbatch map --items seeds.txt --file sim.py --output result.csv --results out "
+        "-- python sim.py {}"
+    ),
+    ("guide", "map --detach"): Stage(account=True, after="reef-azbatch logs -f $ID"),
+    ("guide", "reef-azbatch submit"): Stage(account=True, after="test -s reef-results/$ID/seen.txt"),
     ("joblib", "search.fit("): Stage(
         before="""
 from joblib import parallel_config

@@ -11,7 +11,7 @@ from distributed import Security
 from distributed.comm.addressing import unparse_host_port
 
 from reef_azbatch import BadInput, Container, Process, Settings
-from reef_azbatch.integrations.dask import node as dask_node
+from reef_azbatch.integrations.dask import node
 from reef_azbatch.integrations.pinning import with_own_version
 
 # Other sections belong to other tools, and may hold their secrets.
@@ -67,7 +67,7 @@ class Launcher:
         }
         config = json.dumps(self._spec | {"options": options})
         # Nobody could read its output, and the end of its stderr comes with its `Exited` all the same.
-        return container.launch(["python", "-m", dask_node.__name__], config=config, on_output=lambda _: None)
+        return container.launch(["python", "-m", node.__name__], config=config, on_output=lambda _: None)
 
 
 def _config() -> dict[str, Any]:

@@ -19,16 +19,14 @@ try:
 except ImportError as error:
     raise ImportError("The Parsl provider needs Parsl. Install 'reef-azbatch[parsl]'.") from error
 
-from reef_azbatch import BadInput, Cause
-from reef_azbatch.integrations.parsl import files as parsl_files
-from reef_azbatch.integrations.parsl import interchange as parsl_interchange
-from reef_azbatch.integrations.parsl import tasks as parsl_tasks
+from reef_azbatch import BadInput
+from reef_azbatch.integrations.parsl import files, interchange, tasks
 from reef_azbatch.integrations.parsl.provider import BatchProvider, give_up_on_failing_blocks
+from reef_azbatch.work.retry import Failures, RetryPolicy, blame_for
 
 __all__ = ["BatchExecutor", "BatchProvider"]
 
-# A task may be what breaks its node, so only this many such losses are free. Evictions always are.
-FREE_NODE_LOSSES = 3
+_POLICY = RetryPolicy(retries=0)  # Parsl has its own for an app's failures.
 
 
 class BatchExecutor(HighThroughputExecutor):
@@ -51,13 +49,13 @@ class BatchExecutor(HighThroughputExecutor):
             )
         self._batch = provider or BatchProvider()
         self._sending = threading.Lock()
-        self._files = parsl_files.DriverFiles()
+        self._files = files.DriverFiles()
         quoted = DEFAULT_LAUNCH_CMD
         for path in ("{cert_dir}", "{logdir}", "{logconf}"):  # Any of them may have a space in it.
             quoted = quoted.replace(path, f'"{path}"')
         defaults: dict[str, Any] = {
             "launch_cmd": quoted,
-            "interchange_launch_cmd": [sys.executable, "-m", parsl_interchange.__name__],
+            "interchange_launch_cmd": [sys.executable, "-m", interchange.__name__],
             "block_error_handler": give_up_on_failing_blocks,
         }
         # Without an address Parsl asks public hosts for one. The real one is known once there is a job.
@@ -72,7 +70,7 @@ class BatchExecutor(HighThroughputExecutor):
         try:
             self.address = self._batch.address
             self.all_addresses = {self.address}
-            self._batch.notices = Path(self.logdir, parsl_interchange.NOTICES).resolve()
+            self._batch.notices = Path(self.logdir, interchange.NOTICES).resolve()
             self._batch.notices.mkdir(parents=True, exist_ok=True)
             super().start()  # type: ignore[no-untyped-call]
         except BaseException:
@@ -90,22 +88,22 @@ class BatchExecutor(HighThroughputExecutor):
     ) -> HTEXFuture:
         self.validate_resource_spec(resource_specification)
         try:
-            parts = [parsl_tasks.dump_function(func), parsl_tasks.dump(args), parsl_tasks.dump(kwargs)]
+            parts = [tasks.dump_function(func), tasks.dump(args), tasks.dump(kwargs)]
         except TypeError as error:
             raise SerializationError(func.__name__) from error
-        outputs = parsl_files.relative_paths(kwargs.get("outputs", ()))
+        outputs = files.relative_paths(kwargs.get("outputs", ()))
         is_bash = b"remote_side_bash_executor" in parts[0]  # Under however many wrappers.
-        streams = list(parsl_files.wanted_streams(kwargs, self.run_dir)) if is_bash else []
+        streams = list(files.wanted_streams(kwargs, self.run_dir)) if is_bash else []
         inputs = self._files.read(args, kwargs, outputs)
         context: dict[str, Any] = {
-            "task_executor": {"f": f"{parsl_tasks.__name__}.run", "a": (inputs, outputs, streams)}
+            "task_executor": {"f": f"{tasks.__name__}.run", "a": (inputs, outputs, streams)}
         }
         if resource_specification:
             context["resource_spec"] = resource_specification
         send = partial(self.submit_payload, context, pack_buffers(parts))
         attempt = send()
         future = HTEXFuture(attempt.parsl_executor_task_id)
-        self._follow(attempt, future, send, Path.cwd(), FREE_NODE_LOSSES)
+        self._follow(attempt, future, send, Path.cwd(), Failures())
         return future
 
     def submit_payload(self, context: dict[str, Any], buffer: bytes) -> HTEXFuture:
@@ -118,18 +116,19 @@ class BatchExecutor(HighThroughputExecutor):
         future: Future[Any],
         send: Callable[[], Future[Any]],
         folder: Path,
-        free_losses: int,
+        failures: Failures,
     ) -> None:
         def settle(attempt: Future[Any]) -> None:
             error = attempt.exception()
             cause = self._batch.loss_of(error.manager_id.decode()) if isinstance(error, ManagerLost) else None
+            now = failures.after(blame_for(cause, evicted=False)) if cause else failures
             try:
-                if cause is Cause.PREEMPTED or (cause and cause.by_platform and free_losses):
-                    self._follow(send(), future, send, folder, free_losses - (cause is not Cause.PREEMPTED))
+                if cause and cause.by_platform and _POLICY.allows(now):
+                    self._follow(send(), future, send, folder, now)
                     return
-                data, files = attempt.result()
-                self._files.deliver(folder, files)
-                result = parsl_tasks.load_result(data)
+                data, copies = attempt.result()
+                self._files.deliver(folder, copies)
+                result = tasks.load_result(data)
             except Exception as failure:
                 future.set_exception(failure)
             else:
