@@ -1,17 +1,44 @@
-"""Looks inside a running emulator, and makes things go wrong in it."""
+"""Looks inside a running emulator, and makes things go wrong in it.
 
+The body of each method marked `@_in_emulator` runs in the emulator's process, and the caller sends it
+only the arguments. Callers load this module too, so it needs nothing beyond the standard library.
+"""
+
+import functools
 import http.client
+import inspect
 import json
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import EllipsisType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from urllib.parse import urlsplit
 
 from reef_azbatch.emulator.common.account import CONTROL_PREFIX, Account, EmulatorError
+from reef_azbatch.emulator.common.faults import check_seconds, injected_error
+
+if TYPE_CHECKING:
+    from reef_azbatch.emulator.services import Services
 
 _Records = list[dict[str, Any]]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+CALLS: dict[str, Callable[..., Any]] = {}  # The bodies that the emulator runs, by name.
+
+
+def _in_emulator(method: _Method) -> _Method:
+    name = method.__name__.lstrip("_")
+    CALLS[name] = method
+
+    @functools.wraps(method)
+    def send(self: "Control", /, *arguments: object, **options: object) -> Any:
+        given = inspect.signature(method).bind(self, *arguments, **options).arguments
+        del given["self"]
+        return self._call(name, {key: value for key, value in given.items() if value is not ...})
+
+    return cast(_Method, send)
 
 
 class Control:
@@ -32,11 +59,13 @@ class Control:
     Faults add up. A request meets them in the order in which they were set, and the first hit decides.
     """
 
+    _services: "Services"  # Set only in the emulator's process.
+
     def __init__(self, account: Account) -> None:
         self.account = account
         self._tls = ssl.create_default_context(cafile=account.ca_file) if account.ca_file else None
 
-    def _call(self, call: str, /, **arguments: object) -> Any:
+    def _call(self, call: str, arguments: dict[str, object]) -> Any:
         # http.client, unlike urllib, takes no notice of proxy variables.
         host = urlsplit(self.account.endpoint).netloc
         connection = (
@@ -44,9 +73,10 @@ class Control:
             if self._tls
             else http.client.HTTPConnection(host, timeout=60)
         )
+        body = json.dumps(arguments, default=dict).encode()  # `default` is for mappings of other types.
         headers = {"Authorization": f"Bearer {self.account.key}"}
         try:
-            connection.request("POST", CONTROL_PREFIX + call, json.dumps(arguments).encode(), headers)
+            connection.request("POST", CONTROL_PREFIX + call, body, headers)
             reply = json.load(connection.getresponse())
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise EmulatorError(f"The emulator at {self.account.endpoint} did not answer: {error}") from error
@@ -58,26 +88,39 @@ class Control:
 
     # Looking
 
+    @_in_emulator
     def jobs(self) -> _Records:
         """Every job, oldest first, as Batch's JSON."""
-        return cast(_Records, self._call("jobs"))
+        return [self._services.show(job) for job in self._services.state.jobs.values()]
 
+    @_in_emulator
     def pools(self) -> _Records:
         """Every pool, oldest first, as Batch's JSON."""
-        return cast(_Records, self._call("pools"))
+        return [self._services.show(pool) for pool in self._services.state.pools.values()]
 
+    @_in_emulator
     def nodes(self, pool_id: str | None = None) -> _Records:
         """The nodes of one pool or of all, oldest first, as Batch's JSON."""
-        return cast(_Records, self._call("nodes", pool_id=pool_id))
+        state = self._services.state
+        nodes = state.nodes() if pool_id is None else state.pool(pool_id).nodes.values()
+        return [self._services.show(node) for node in nodes]
 
+    @_in_emulator
     def tasks(self, job_id: str | None = None) -> _Records:
         """The tasks of one job or of all, oldest first, as Batch's JSON."""
-        return cast(_Records, self._call("tasks", job_id=job_id))
+        state = self._services.state
+        jobs = state.jobs.values() if job_id is None else [state.job(job_id)]
+        return [self._services.show(task) for job in jobs for task in job.tasks.values()]
 
+    @_in_emulator
     def blobs(self, container: str | None = None) -> list[str]:
         """The blobs of one container or of all, each as "container/name". A missing container has none."""
-        return cast(list[str], self._call("blobs", container=container))
+        containers = self._services.store.containers.items()
+        return sorted(
+            f"{name}/{blob}" for name, held in containers if container in (None, name) for blob in held.blobs
+        )
 
+    @_in_emulator
     def requests(self) -> _Records:
         """The last 20,000 Batch and Blob requests, in the order in which they were answered.
 
@@ -85,18 +128,21 @@ class Control:
         signature), `status` (None if the connection was reset) and `items` (how many a list or a bulk
         add returned, otherwise None).
         """
-        return cast(_Records, self._call("requests"))
+        return list(self._services.request_log)
 
+    @_in_emulator
     def processes(self) -> list[int]:
         """The ids of the live processes that came from any task, including daemons and orphans."""
-        return cast(list[int], self._call("processes"))
+        return sorted(process.pid for process in self._services.processes.all())
 
+    @_in_emulator
     def faults_fired(self) -> dict[str, int]:
         """How often each fault has struck, by the name of the method that caused it."""
-        return cast(dict[str, int], self._call("faults_fired"))
+        return dict(self._services.faults.fired)
 
     # Setting up
 
+    @_in_emulator
     def create_pool(
         self,
         pool_id: str,
@@ -125,37 +171,40 @@ class Control:
             windows: Report a Windows image. Tasks still run on this machine's system.
             docker: Make it a container pool, whose tasks need container settings.
         """
-        self._call(
-            "create_pool",
-            pool_id=pool_id,
-            nodes=nodes,
-            vm_size=vm_size,
-            slots=slots,
-            spot=spot,
-            start_task=start_task,
-            dedicated_nodes=dedicated_nodes,
-            inter_node=inter_node,
-            inbound=inbound,
-            identity=identity,
-            windows=windows,
-            docker=docker,
-        )
+        body = {
+            "id": pool_id,
+            "vmSize": vm_size,
+            "taskSlotsPerNode": slots,
+            "targetDedicatedNodes": dedicated_nodes + (0 if spot else nodes),
+            "targetLowPriorityNodes": nodes if spot else 0,
+            "enableInterNodeCommunication": inter_node,
+            "startTask": None if start_task is None else {"commandLine": start_task},
+        }
+        self._services.create_pool(body, inbound=inbound, identity=identity, windows=windows, docker=docker)
 
+    @_in_emulator
     def issue_token(self, lifetime: float) -> str:
         """A bearer token that Batch and Blob accept for so many seconds."""
-        return cast(str, self._call("issue_token", lifetime=lifetime))
+        check_seconds("lifetime", lifetime)
+        return self._services.entra.issue(lifetime)
 
     def add_application(self, id: str, version: str, folder: str | os.PathLike[str]) -> None:
         """Add a copy of a folder as an application package. The latest added is the default version."""
-        self._call("add_application", application_id=id, version=version, folder=os.path.abspath(folder))
+        self._add_application(id, version, os.path.abspath(folder))  # From the caller's working folder.
 
+    @_in_emulator
+    def _add_application(self, id: str, version: str, folder: str) -> None:
+        self._services.applications.add(id, version, Path(folder))
+
+    @_in_emulator
     def evaluate_autoscale(self, pool_id: str) -> None:
         """Let a pool's evaluation interval pass at once, and apply its formula.
 
         The samples of that interval all show the pool as it is now. Any resize has begun on return.
         """
-        self._call("evaluate_autoscale", pool_id=pool_id)
+        self._services.pools.autoscaler(self._services.state.pool(pool_id)).skip_interval()
 
+    @_in_emulator
     def configure(
         self,
         *,
@@ -182,43 +231,51 @@ class Control:
             task_environment: Variables for every task, over its own and the inherited ones. None removes
                 a variable. Each call replaces the last.
         """
-        settings = {
-            "scheduling_delay": scheduling_delay,
-            "allocation_delay": allocation_delay,
-            "page_size": page_size,
-            "node_quota": node_quota,
-            "job_quota": job_quota,
-            "spot_refused": spot_refused,
-            "task_environment": ... if task_environment is ... else dict(task_environment),
-        }
-        self._call("configure", **{name: value for name, value in settings.items() if value is not ...})
+        self._services.configure(
+            scheduling_delay=scheduling_delay,
+            allocation_delay=allocation_delay,
+            page_size=page_size,
+            node_quota=node_quota,
+            job_quota=job_quota,
+            spot_refused=spot_refused,
+            task_environment=... if task_environment is ... else dict(task_environment),
+        )
 
     # Nodes
 
+    @_in_emulator
     def preempt(self, node_id: str, *, notice: float = 0, restore_after: float | None = None) -> None:
         """Evict a node, spot or not: its processes die, its disk is lost, and its tasks are queued again.
 
         With `notice`, the eviction is announced now and happens that many seconds later. The node stays
         listed as `preempted` until `restore`, or for `restore_after` seconds.
         """
-        self._call("preempt", node_id=node_id, notice=notice, restore_after=restore_after)
+        check_seconds("notice", notice)
+        check_seconds("restore_after", restore_after or 0)
+        self._services.pools.preempt(self._services.state.node(node_id), notice, restore_after)
 
+    @_in_emulator
     def restore(self, node_id: str) -> None:
         """Bring a preempted or unusable node back under the same id, with an empty disk."""
-        self._call("restore", node_id=node_id)
+        self._services.pools.restore(self._services.state.node(node_id))
 
+    @_in_emulator
     def announce_eviction(self, node_id: str, seconds: float = 30) -> None:
         """Tell the node's pool, through Scheduled Events, that it goes in `seconds`. No eviction follows."""
-        self._call("announce_eviction", node_id=node_id, seconds=seconds)
+        check_seconds("seconds", seconds)
+        self._services.pools.announce_eviction(self._services.state.node(node_id), seconds)
 
+    @_in_emulator
     def reboot(self, node_id: str) -> None:
         """Restart a node: its processes die, its disk is emptied, and its tasks are queued again."""
-        self._call("reboot", node_id=node_id)
+        self._services.pools.reboot(self._services.state.node(node_id), by_user=False)
 
+    @_in_emulator
     def remove_node(self, node_id: str) -> None:
         """Take a node out of its pool at once, lowering the pool's target. Its tasks are queued again."""
-        self._call("remove_node", node_id=node_id)
+        self._services.pools.remove_at_once(self._services.state.node(node_id))
 
+    @_in_emulator
     def make_unusable(
         self,
         node_id: str,
@@ -226,70 +283,87 @@ class Control:
         message: str = "There is not enough disk space on the node",
     ) -> None:
         """Leave a node `unusable` with this error until `restore` or a reboot. Its tasks are queued again."""
-        self._call("make_unusable", node_id=node_id, code=code, message=message)
+        self._services.pools.make_unusable(self._services.state.node(node_id), code, message)
 
+    @_in_emulator
     def fail_preparation(self, job_id: str, command: str) -> None:
         """Give a job a preparation task with this command line, which tasks placed from now on wait for.
 
         Where it fails, they go back to `active` with no error of their own, and avoid that node. Call
         it again with a command that succeeds to let them run.
         """
-        self._call("fail_preparation", job_id=job_id, command=command)
+        self._services.jobs.set_preparation(self._services.state.job(job_id), command)
 
+    @_in_emulator
     def notices_down(self, down: bool = True) -> None:
         """Make the service of eviction notices answer 503, each counted as a fault; or work again."""
-        self._call("notices_down", down=down)
+        self._services.metadata.down = down
 
     # Tasks, jobs and pools
 
+    @_in_emulator
     def rerun_task(self, job_id: str, task_id: str, *, keep_first: bool = False) -> None:
         """Run a running task again, as Batch may after node trouble. No retry or requeue is counted.
 
         The first run's processes are killed. With `keep_first` they live on, and keep their folder.
         """
-        self._call("rerun_task", job_id=job_id, task_id=task_id, keep_first=keep_first)
+        task = self._services.state.task(job_id, task_id)
+        if task.state != "running" or task.run is None:
+            raise ValueError(f"Task {task.id!r} is {task.state}, and only a running task can be rerun.")
+        if not keep_first:
+            self._services.processes.kill(task.run.origin)
+        self._services.scheduler.requeue(task, by_user=False, keep_processes=keep_first)
 
+    @_in_emulator
     def signal_task(self, job_id: str, task_id: str, signal: int, *, match: str | None = None) -> list[int]:
         """Send a signal to the main process of a task's latest run, and return the ids signalled.
 
         With `match`, send it instead to the descendants whose command line contains that text, or to
         the main process if it alone does. Finding no process is an error.
         """
-        return cast(
-            list[int], self._call("signal_task", job_id=job_id, task_id=task_id, signal=signal, match=match)
+        run = self._services.state.task(job_id, task_id).run
+        if run and (signalled := self._services.processes.send_signal(run.origin, run.pid, signal, match)):
+            return signalled
+        raise ValueError(
+            f"Task {task_id!r} has no live process" + (f" that matches {match!r}." if match else ".")
         )
 
+    @_in_emulator
     def terminate_task(self, job_id: str, task_id: str) -> None:
         """Terminate a task as another client would: SIGKILL to its process group, with no warning."""
-        self._call("terminate_task", job_id=job_id, task_id=task_id)
+        self._services.jobs.terminate_task(self._services.state.task(job_id, task_id))
 
+    @_in_emulator
     def delete_task(self, job_id: str, task_id: str) -> None:
         """Delete a task and its files as another client would, terminating it first."""
-        self._call("delete_task", job_id=job_id, task_id=task_id)
+        self._services.jobs.delete_task(self._services.state.task(job_id, task_id))
 
+    @_in_emulator
     def terminate_job(self, job_id: str) -> None:
         """Terminate a job as another client would. Running tasks are killed; queued ones stay `active`."""
-        self._call("terminate_job", job_id=job_id)
+        self._services.jobs.terminate(self._services.state.job(job_id), "UserTerminate")
 
+    @_in_emulator
     def delete_job(self, job_id: str) -> None:
         """Delete a job as another client would. It is `deleting` for a moment, and then gone."""
-        self._call("delete_job", job_id=job_id)
+        self._services.jobs.delete(self._services.state.job(job_id))
 
+    @_in_emulator
     def delete_pool(self, pool_id: str) -> None:
         """Delete a pool as another client would. Its tasks are queued again, with nowhere to run."""
-        self._call("delete_pool", pool_id=pool_id)
+        self._services.pools.delete(self._services.state.pool(pool_id))
 
+    @_in_emulator
     def retire_image(self, publisher: str, offer: str, sku: str) -> None:
         """List an image with an end of life in the past, and refuse new pools of it, until `clear_faults`.
 
         A job with such an auto pool is accepted, and then completes with a `schedulingError`.
         """
-        self._call("retire_image", publisher=publisher, offer=offer, sku=sku)
+        self._services.retire_image(f"{publisher}/{offer}/{sku}".lower())
 
-    # Faults in requests and connections
+    # Faults in requests
 
-    # Service trouble
-
+    @_in_emulator
     def throttle(
         self,
         operation: str | None = None,
@@ -302,9 +376,13 @@ class Control:
         retry_after: float | None = 1,
     ) -> None:
         """Refuse requests with `status` and a `Retry-After` of so many seconds, or none if that is None."""
-        when = {"rate": rate, "count": count, "seconds": seconds, "seed": seed}
-        self._call("throttle", operation=operation, status=status, retry_after=retry_after, **when)
+        error = injected_error(status, None)
+        if retry_after is not None:
+            check_seconds("retry_after", retry_after)
+            error.headers["Retry-After"] = f"{retry_after:g}"
+        self._services.faults.arm("throttle", operation, rate, count, seconds, seed, error)
 
+    @_in_emulator
     def fail(
         self,
         operation: str | None = None,
@@ -317,9 +395,9 @@ class Control:
         code: str | None = None,
     ) -> None:
         """Refuse requests with `status` and the error `code`, by default the usual one for that status."""
-        when = {"rate": rate, "count": count, "seconds": seconds, "seed": seed}
-        self._call("fail", operation=operation, status=status, code=code, **when)
+        self._services.faults.arm("fail", operation, rate, count, seconds, seed, injected_error(status, code))
 
+    @_in_emulator
     def reset_connections(
         self,
         operation: str | None = None,
@@ -330,10 +408,9 @@ class Control:
         seed: int | None = None,
     ) -> None:
         """Reset the connection of requests before they take effect."""
-        self._call(
-            "reset_connections", operation=operation, rate=rate, count=count, seconds=seconds, seed=seed
-        )
+        self._services.faults.arm("reset_connections", operation, rate, count, seconds, seed)
 
+    @_in_emulator
     def lose_replies(
         self,
         operation: str | None = None,
@@ -344,12 +421,14 @@ class Control:
         seed: int | None = None,
     ) -> None:
         """Let requests take effect, and then reset their connection instead of answering."""
-        self._call("lose_replies", operation=operation, rate=rate, count=count, seconds=seconds, seed=seed)
+        self._services.faults.arm("lose_replies", operation, rate, count, seconds, seed)
 
+    @_in_emulator
     def outage(self, seconds: float) -> None:
         """Reset every Batch and Blob request for `seconds`. Tasks run on, and time limits still expire."""
-        self._call("outage", seconds=seconds)
+        self._services.faults.arm("outage", seconds=seconds)
 
+    @_in_emulator
     def fail_task_adds(
         self,
         *,
@@ -364,8 +443,15 @@ class Control:
         `status` is "ServerError" or "ClientError". The error `code` is by default `InternalError` for
         the first and `InvalidPropertyValue` for the second.
         """
-        self._call("fail_task_adds", rate=rate, count=count, status=status, code=code, seed=seed)
+        if status == "ServerError":
+            error = injected_error(500, code)
+        elif status == "ClientError":
+            error = injected_error(400, code or "InvalidPropertyValue")
+        else:
+            raise ValueError(f"status must be ServerError or ClientError, not {status!r}.")
+        self._services.faults.arm("fail_task_adds", rate=rate, count=count, seed=seed, error=error)
 
+    @_in_emulator
     def hide_from_listings(
         self,
         task_id: str | None = None,
@@ -375,25 +461,32 @@ class Control:
         seed: int | None = None,
     ) -> None:
         """Leave one task, or any, out of task lists, `count` times in all. Getting it by id still works."""
-        self._call("hide_from_listings", task_id=task_id, rate=rate, count=count, seed=seed)
+        self._services.faults.arm("hide_from_listings", task_id and task_id.lower(), rate, count, seed=seed)
 
+    @_in_emulator
     def corrupt_blob(self, container: str, name: str) -> None:
         """Change one byte in the middle of a blob, and leave its size, ETag and stored MD5 as they were."""
-        self._call("corrupt_blob", container=container, name=name)
+        self._services.store.corrupt(container, name)
 
+    @_in_emulator
     def deny_tokens(self, denied: bool = True) -> None:
         """Answer valid tokens, and links signed with delegated keys, with Azure's 403 for a missing role."""
-        self._call("deny_tokens", denied=denied)
+        self._services.entra.denied = denied
 
+    @_in_emulator
     def clear_faults(self) -> None:
         """End all service trouble, and bring back notices, roles and retired images.
 
         Nodes, links, endpoints and blobs stay as they are.
         """
-        self._call("clear_faults")
+        self._services.entra.denied = False
+        self._services.state.retired_images.clear()
+        self._services.faults.clear()
+        self._services.metadata.down = False
 
     # Links
 
+    @_in_emulator
     def cut_links(
         self, node_id: str | None = None, *, silent: bool = False, seconds: float | None = None
     ) -> None:
@@ -402,16 +495,22 @@ class Control:
         Connections are reset and new ones refused, for `seconds` or until `mend_links`. With `silent`,
         existing ones swallow bytes for ever, with no reset or FIN, and new ones hang until the mending.
         """
-        self._call("cut_links", node_id=node_id, silent=silent, seconds=seconds)
+        check_seconds("seconds", seconds or 0)
+        node_id = node_id and self._services.state.node(node_id).id
+        self._services.links.of(node_id).cut(silent=silent, seconds=seconds)
 
+    @_in_emulator
     def mend_links(self, node_id: str | None = None) -> None:
         """Let one node, or all, connect again. Connections that were silenced stay dead."""
-        self._call("mend_links", node_id=node_id)
+        self._services.links.of(node_id and self._services.state.node(node_id).id).mend()
 
+    @_in_emulator
     def cut_endpoints(self, *, silent: bool = False, seconds: float | None = None) -> None:
         """Cut the connections through all inbound endpoints, including later ones, as `cut_links` does."""
-        self._call("cut_endpoints", silent=silent, seconds=seconds)
+        check_seconds("seconds", seconds or 0)
+        self._services.endpoints.cut(silent=silent, seconds=seconds)
 
+    @_in_emulator
     def mend_endpoints(self) -> None:
         """Let inbound endpoints take connections again. Those that were silenced stay dead."""
-        self._call("mend_endpoints")
+        self._services.endpoints.mend()

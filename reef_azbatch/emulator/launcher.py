@@ -54,7 +54,7 @@ class EmulatorProcess:
         }
         try:
             self._child = subprocess.Popen(
-                module_command("embedded", json.dumps(options)),
+                module_command("server", json.dumps(options)),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,  # Only while it starts. Then it moves to the copy of ours.

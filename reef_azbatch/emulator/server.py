@@ -1,42 +1,33 @@
-"""Puts the emulator together, serves it on loopback, and takes it down again."""
+"""Serves the emulator on loopback, in this process or as the child of an `EmulatorProcess`."""
 
 import asyncio
 import base64
 import contextlib
+import json
+import os
 import secrets
 import signal
 import socket
 import ssl
 import tempfile
-from collections.abc import AsyncIterator, Callable
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import asdict
 from pathlib import Path
 
 from aiohttp import web
 
-from reef_azbatch.emulator.batch.admission import Admission
-from reef_azbatch.emulator.batch.jobs import Jobs
-from reef_azbatch.emulator.batch.pools import Pools
-from reef_azbatch.emulator.batch.routes import BatchRoutes
-from reef_azbatch.emulator.batch.scheduler import Scheduler
-from reef_azbatch.emulator.blob.routes import BlobRoutes
-from reef_azbatch.emulator.blob.store import BlobStore
 from reef_azbatch.emulator.common.account import Account, EmulatorError
-from reef_azbatch.emulator.common.faults import Faults
-from reef_azbatch.emulator.common.gate import Gate, Handler, RequestLog
-from reef_azbatch.emulator.common.signing import BlobKeys, Entra
-from reef_azbatch.emulator.control_routes import ControlRoutes
 from reef_azbatch.emulator.janitor import clear_away, start_janitor
-from reef_azbatch.emulator.nodes.applications import Applications
+from reef_azbatch.emulator.launcher import READY
 from reef_azbatch.emulator.nodes.endpoints import Endpoints
-from reef_azbatch.emulator.nodes.metadata import MetadataService
-from reef_azbatch.emulator.nodes.model import State
 from reef_azbatch.emulator.nodes.processes import Processes
 from reef_azbatch.emulator.nodes.relay import Links
-from reef_azbatch.emulator.nodes.runs import Runner
-from reef_azbatch.emulator.nodes.transfers import Transfers
+from reef_azbatch.emulator.router import Router
+from reef_azbatch.emulator.services import STORAGE_ACCOUNT, Services
 
 _BATCH_ACCOUNT = "emulator"
-_STORAGE_ACCOUNT = "emulatorstorage"
+_PARENT_CHECK_SECONDS = 0.2
 
 
 def serve(
@@ -53,15 +44,48 @@ def serve(
     """
 
     async def until_signalled() -> None:
-        stop = stop_on_signals()
-        async with running(port=port, proxy_links=proxy_links, keep_container=None, tls=tls) as (account, _):
+        stop = _stop_on_signals()
+        async with _running(port=port, proxy_links=proxy_links, keep_container=None, tls=tls) as (account, _):
             on_ready(account)
             await stop.wait()
 
     asyncio.run(until_signalled())
 
 
-def stop_on_signals() -> asyncio.Event:
+def main(encoded_options: str) -> None:
+    """The entry point of the child that `EmulatorProcess` starts."""
+    options = json.loads(encoded_options)
+    os.dup2(stderr := options.pop("stderr"), 2)
+    os.close(stderr)
+    try:
+        asyncio.run(_serve_parent(**options))
+    except Exception:
+        _tell_parent(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)  # All is tidy, and the parent is waiting: skip the interpreter's slow teardown.
+
+
+async def _serve_parent(
+    parent: int, keep_container: str | None, proxy_links: bool, tls: bool, eager: bool
+) -> None:
+    stop = _stop_on_signals()
+    # The parent never writes, so a readable pipe is a closed one.
+    asyncio.get_running_loop().add_reader(0, stop.set)
+    emulator = _running(port=0, proxy_links=proxy_links, keep_container=keep_container, tls=tls, eager=eager)
+    async with emulator as (account, root):
+        _tell_parent(READY + json.dumps({"account": asdict(account), "root": str(root)}))
+        # The pipe outlives a parent whose forked children still hold it.
+        while os.getppid() == parent and not stop.is_set():
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(stop.wait(), _PARENT_CHECK_SECONDS)
+
+
+def _tell_parent(text: str) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        os.write(1, f"\n{text}\n".encode())
+
+
+def _stop_on_signals() -> asyncio.Event:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -69,7 +93,7 @@ def stop_on_signals() -> asyncio.Event:
 
 
 @contextlib.asynccontextmanager
-async def running(
+async def _running(
     *, port: int, proxy_links: bool, keep_container: str | None, tls: bool = False, eager: bool = False
 ) -> AsyncIterator[tuple[Account, Path]]:
     """Serve for the length of the block, which is given the account and the temporary folder."""
@@ -97,21 +121,22 @@ async def running(
         metadata_url = f"http://127.0.0.1:{plain_listener.getsockname()[1]}"
         storage_key = _new_key()
         connection_string = (
-            f"DefaultEndpointsProtocol={scheme};AccountName={_STORAGE_ACCOUNT};AccountKey={storage_key};"
-            f"BlobEndpoint={endpoint}/{_STORAGE_ACCOUNT};"
+            f"DefaultEndpointsProtocol={scheme};AccountName={STORAGE_ACCOUNT};AccountKey={storage_key};"
+            f"BlobEndpoint={endpoint}/{STORAGE_ACCOUNT};"
         )
         account = Account(endpoint, _BATCH_ACCOUNT, _new_key(), connection_string, ca_file)
-        state = State(allocation_delay=0.0) if eager else State()
-        gate = _assemble(state, account, storage_key, metadata_url, root, processes, links, endpoints)
-        await _start(stack, gate.handle, listener, context)
+        services = Services(account, storage_key, metadata_url, root, processes, links, endpoints)
+        if eager:
+            services.configure(allocation_delay=0.0)
+        await _start(stack, Router(services).handle, listener, context)
         if tls:
-            await _start(stack, gate.metadata, plain_listener, None)
+            await _start(stack, services.metadata.handle, plain_listener, None)
         yield account, root
 
 
 async def _start(
     stack: contextlib.AsyncExitStack,
-    handler: Handler,
+    handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
     listener: socket.socket,
     context: ssl.SSLContext | None,
 ) -> None:
@@ -120,42 +145,6 @@ async def _start(
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
     await web.SockSite(runner, listener, backlog=1024, ssl_context=context).start()
-
-
-def _assemble(
-    state: State,
-    account: Account,
-    storage_key: str,
-    metadata_url: str,
-    root: Path,
-    processes: Processes,
-    links: Links,
-    endpoints: Endpoints,
-) -> Gate:
-    faults, log = Faults(), RequestLog()
-    store = BlobStore(root)
-    entra = Entra(account.endpoint, faults)
-    keys = BlobKeys(_STORAGE_ACCOUNT, storage_key, entra, https=account.ca_file is not None)
-    transfers = Transfers(account.storage_url, keys, store)
-    applications = Applications(root)
-    admission = Admission(state, transfers, applications)
-    runner = Runner(account, metadata_url, root, state, processes, links, transfers, applications)
-    scheduler = Scheduler(state, runner)
-    pools = Pools(state, scheduler, runner, endpoints)
-    jobs = Jobs(state, scheduler, pools, runner, admission)
-    metadata = MetadataService(state, entra, faults)
-    control = ControlRoutes(
-        account, state, pools, jobs, scheduler, runner, store, links, endpoints, metadata, entra, faults, log
-    )
-    return Gate(
-        batch=BatchRoutes(account, state, pools, jobs, admission, entra, faults),
-        blob=BlobRoutes(account.storage_url, keys, entra, store),
-        blob_prefix=f"/{_STORAGE_ACCOUNT}",
-        control=control.handle,
-        metadata=metadata.handle,
-        faults=faults,
-        log=log,
-    )
 
 
 def _listen(port: int) -> socket.socket:

@@ -2,6 +2,7 @@
 
 import uuid
 
+from reef_azbatch.emulator.batch import bodies
 from reef_azbatch.emulator.batch.admission import Admission
 from reef_azbatch.emulator.batch.pools import Pools
 from reef_azbatch.emulator.batch.scheduler import ENDED_BY_USER, Scheduler
@@ -83,8 +84,9 @@ class Jobs:
         self._scheduler.wake()
         self._advance(job)
 
-    def set_preparation(self, job: Job, spec: Json) -> None:
+    def set_preparation(self, job: Job, command: str) -> None:
         """Make tasks that are placed from now on wait for this preparation task."""
+        spec = bodies.PREPARATION_TASK("preparation task", {"commandLine": command})
         require_open(job)
         job.spec["jobPreparationTask"] = _inherit_retries(job, spec)
         for task in [task for task in job.placed if task.state == "preparing"]:

@@ -25,7 +25,7 @@ _SELECT = ("$select",)
 _PAGED = ("$filter", "maxresults", "$skiptoken")
 _LIST = (*_PAGED, *_SELECT)
 
-OPERATIONS = (
+BATCH_OPERATIONS = (
     Operation("create_task", "POST", f"{_JOB}/tasks", body=bodies.TASK),
     Operation("add_tasks", "POST", f"{_JOB}/addtaskcollection", body=bodies.TASK_COLLECTION),
     Operation("list_tasks", "GET", f"{_JOB}/tasks", _LIST),
@@ -72,7 +72,7 @@ OPERATIONS = (
 
 def find_operation(method: str, raw_path: str) -> tuple[Operation, dict[str, str]] | None:
     """The operation, and the parts of its path, still percent-encoded."""
-    for operation in OPERATIONS:
+    for operation in BATCH_OPERATIONS:
         if method in operation.method.split("|") and (match := re.fullmatch(operation.path, raw_path)):
             return operation, match.groupdict()
     return None

@@ -19,9 +19,8 @@ from reef_azbatch.emulator.batch.operations import find_operation
 from reef_azbatch.emulator.batch.pools import Pools
 from reef_azbatch.emulator.common.account import Account
 from reef_azbatch.emulator.common.errors import ServiceError, invalid_query, unsupported
-from reef_azbatch.emulator.common.exchange import check_conditions, read_body
+from reef_azbatch.emulator.common.exchange import Listing, check_conditions, read_body
 from reef_azbatch.emulator.common.faults import Faults
-from reef_azbatch.emulator.common.gate import Listing
 from reef_azbatch.emulator.common.signing import BATCH, Entra, check_batch_signature
 from reef_azbatch.emulator.common.times import iso
 from reef_azbatch.emulator.nodes.model import Job, Json, Node, Pool, Resource, State, Task
@@ -51,7 +50,7 @@ class Call:
         return self._checked(self.state.job(self.path["job"]))
 
     def task(self) -> Task:
-        return self._checked(self.state.job(self.path["job"]).task(self.path["task"]))
+        return self._checked(self.state.task(self.path["job"], self.path["task"]))
 
     def flag(self, name: str) -> bool:
         value = self.request.query.get(name, "false")

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 from aiohttp import web
 
-from reef_azbatch.emulator.blob import wire as blob_wire
+from reef_azbatch.emulator.blob import wire
 from reef_azbatch.emulator.blob.disk import blob_file
 from reef_azbatch.emulator.blob.store import Blob, BlobStore, Container, Extent, contents_of, md5_of, receive
 from reef_azbatch.emulator.common.errors import (
@@ -22,12 +22,12 @@ from reef_azbatch.emulator.common.errors import (
 )
 from reef_azbatch.emulator.common.exchange import (
     FileReply,
+    Listing,
     Version,
     check_conditions,
     read_body,
     requested_range,
 )
-from reef_azbatch.emulator.common.gate import Listing
 from reef_azbatch.emulator.common.signing import SAS_PARAMETERS, STORAGE, BlobKeys, Entra
 
 _XML = {"Content-Type": "application/xml"}
@@ -39,7 +39,7 @@ _PAGE_SIZE = 5000
 _COMMON_QUERY = SAS_PARAMETERS | {"restype", "comp", "timeout"}
 _COMMON_HEADERS = ("x-ms-date", "x-ms-version", "x-ms-client-request-id")
 _METADATA = ("x-ms-meta",)  # With no hyphen, as the SDK also sends the whole dict under this name.
-_CONTENT = (*_METADATA, *(f"x-ms-blob-{name.lower()}" for name in blob_wire.CONTENT_HEADERS))
+_CONTENT = (*_METADATA, *(f"x-ms-blob-{name.lower()}" for name in wire.CONTENT_HEADERS))
 _APPEND_CONDITIONS = ("x-ms-blob-condition-appendpos", "x-ms-blob-condition-maxsize")
 _LIST = ("prefix", "marker", "maxresults", "include")
 
@@ -53,7 +53,7 @@ class Operation:
 
 
 # By what the path names, the method, and the `comp` parameter.
-OPERATIONS = {
+BLOB_OPERATIONS = {
     ("account", "GET", "list"): Operation("list_containers", query=_LIST),
     ("account", "POST", "userdelegationkey"): Operation("get_user_delegation_key"),
     ("container", "PUT", ""): Operation("create_container", headers=_METADATA),
@@ -126,7 +126,7 @@ class BlobRoutes:
 
     def refusal(self, error: ServiceError) -> web.Response:
         headers = {**_XML, "x-ms-error-code": error.code, **error.headers}
-        return web.Response(status=error.status, body=blob_wire.error(error), headers=headers)
+        return web.Response(status=error.status, body=wire.error(error), headers=headers)
 
     def _authorise(self, call: Call, operation: Operation) -> None:
         if "sig" in call.request.query:
@@ -146,9 +146,9 @@ class BlobRoutes:
     async def get_user_delegation_key(self, call: Call) -> web.Response:
         if not call.has_token:
             raise ServiceError(403, "AuthenticationFailed", "Only authentication scheme Bearer is supported.")
-        start, expiry = blob_wire.key_period(await read_body(call.request, _MOST_BLOCK_LIST_BYTES))
+        start, expiry = wire.key_period(await read_body(call.request, _MOST_BLOCK_LIST_BYTES))
         key = self._keys.delegate(start, expiry, call.request.headers.get("x-ms-version", ""))
-        return web.Response(body=blob_wire.delegation_key(key), headers=_XML)
+        return web.Response(body=wire.delegation_key(key), headers=_XML)
 
     # Containers
 
@@ -156,11 +156,11 @@ class BlobRoutes:
         return self._list(call, {}, self._store.containers)
 
     async def create_container(self, call: Call) -> web.Response:
-        container = self._store.create_container(call.container, blob_wire.metadata_in(call.request.headers))
+        container = self._store.create_container(call.container, wire.metadata_in(call.request.headers))
         return web.Response(status=201, headers=container.version.headers(quoted=True))
 
     async def get_container_properties(self, call: Call) -> web.Response:
-        return web.Response(headers=blob_wire.resource_headers(self._store.container(call.container)))
+        return web.Response(headers=wire.resource_headers(self._store.container(call.container)))
 
     async def delete_container(self, call: Call) -> web.Response:
         check_conditions(call.request, self._store.container(call.container).version)
@@ -193,7 +193,7 @@ class BlobRoutes:
         names = sorted(name for name in entries if name >= first)
         shown = [(name, entries[name]) for name in names[:size]]
         marker = quote(names[size], safe="") if len(names) > size else ""
-        body = blob_wire.listing({"ServiceEndpoint": self._url, **about}, query, shown, marker)
+        body = wire.listing({"ServiceEndpoint": self._url, **about}, query, shown, marker)
         reply = Listing(body=body, headers=_XML)
         reply.items_returned = len(shown)
         return reply
@@ -212,12 +212,12 @@ class BlobRoutes:
                 raise invalid_header("Content-Length", str(call.request.content_length))
             with self._store.scratch() as file:
                 file.touch()
-                return self._commit(call, file, blob_wire.properties_in(headers), {}, kind)
+                return self._commit(call, file, wire.properties_in(headers), {}, kind)
         self._writable(call)
         with self._store.scratch() as file:
             md5 = await receive(call.request.content.iter_any(), file, hashed=True)
             _check_md5(call, md5)
-            properties = {"Content-MD5": str(md5), **blob_wire.properties_in(headers)}
+            properties = {"Content-MD5": str(md5), **wire.properties_in(headers)}
             if "x-ms-blob-content-type" not in headers and "Content-Type" in headers:
                 properties["Content-Type"] = headers["Content-Type"]
             reply = self._commit(call, file, properties, {})
@@ -244,13 +244,13 @@ class BlobRoutes:
         _check_md5(call, md5_of(body))
         container = self._writable(call)
         sources, blocks, offset = [], {}, 0
-        for source, block_id in blob_wire.block_list(body):
+        for source, block_id in wire.block_list(body):
             sources.append(extent := container.find_block(call.blob, source, block_id))
             blocks[block_id] = Extent(blob_file(container.folder, call.blob), offset, extent.size)
             offset += extent.size
         with self._store.scratch() as file:
             await receive(contents_of(sources), file, hashed=False)
-            return self._commit(call, file, blob_wire.properties_in(call.request.headers), blocks)
+            return self._commit(call, file, wire.properties_in(call.request.headers), blocks)
 
     async def append_block(self, call: Call) -> web.Response:
         headers = call.request.headers
@@ -299,14 +299,14 @@ class BlobRoutes:
         kind: str = "BlockBlob",
     ) -> web.Response:
         blob = Blob(
-            file, file.stat().st_size, properties, blob_wire.metadata_in(call.request.headers), blocks, kind
+            file, file.stat().st_size, properties, wire.metadata_in(call.request.headers), blocks, kind
         )
         self._writable(call, kind).commit(call.blob, blob)  # Again: another writer may have finished.
         return web.Response(status=201, headers=blob.version.headers(quoted=True))
 
     async def set_blob_metadata(self, call: Call) -> web.Response:
         blob = self._blob(call)
-        blob.metadata, blob.version = blob_wire.metadata_in(call.request.headers), Version()
+        blob.metadata, blob.version = wire.metadata_in(call.request.headers), Version()
         return web.Response(headers=blob.version.headers(quoted=True))
 
     async def delete_blob(self, call: Call) -> web.Response:
@@ -320,7 +320,7 @@ class BlobRoutes:
 
     async def get_blob(self, call: Call) -> web.StreamResponse:
         request, blob = call.request, self._blob(call)
-        headers = blob_wire.blob_headers(blob)
+        headers = wire.blob_headers(blob)
         span = requested_range(
             request, "x-ms-range" if "x-ms-range" in request.headers else "Range", blob.size
         )
@@ -339,7 +339,7 @@ class BlobRoutes:
 
     async def get_blob_properties(self, call: Call) -> web.Response:
         blob = self._blob(call)
-        return web.Response(headers={**blob_wire.blob_headers(blob), "Content-Length": str(blob.size)})
+        return web.Response(headers={**wire.blob_headers(blob), "Content-Length": str(blob.size)})
 
     def _blob(self, call: Call) -> Blob:
         blob = self._store.container(call.container).blob(call.blob)
@@ -358,7 +358,7 @@ def _find_operation(call: Call) -> Operation | None:
     restype = "container" if level == "container" else "service" if comp == "userdelegationkey" else None
     if call.request.query.get("restype") != restype:
         return None
-    return OPERATIONS.get((level, call.request.method, comp))
+    return BLOB_OPERATIONS.get((level, call.request.method, comp))
 
 
 def _check_md5(call: Call, actual: str | None) -> None:

@@ -86,6 +86,12 @@ async def read_body(request: web.BaseRequest, limit: int) -> bytes:
     return bytes(body)
 
 
+class Listing(web.Response):
+    """A reply that tells the log how many items it holds."""
+
+    items_returned = 0
+
+
 class FileReply(web.StreamResponse):
     """Part of an open file. Holding it open keeps the reply whole if the file is replaced meanwhile."""
 

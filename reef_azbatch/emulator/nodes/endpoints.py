@@ -7,7 +7,7 @@ import secrets
 import sys
 
 from reef_azbatch.emulator.nodes.model import Json, Node, Pool
-from reef_azbatch.emulator.nodes.relay import REFUSING, SILENT, WORKING, Mode, Relay, Tunnel
+from reef_azbatch.emulator.nodes.relay import Cuttable, Relay, Tunnel
 
 
 def nat_pools(spec: Json) -> list[Json]:
@@ -53,9 +53,9 @@ class _Forwarder(Relay):
         await self.join(tunnel, (source, back), await asyncio.open_connection(*self._backend))
 
 
-class Endpoints:
+class Endpoints(Cuttable):
     def __init__(self) -> None:
-        self._mode = Mode()
+        super().__init__()
         self._forwarders: dict[Node, list[_Forwarder]] = {}
         self._addresses: set[str] = set()
 
@@ -95,7 +95,7 @@ class Endpoints:
         for port in frontend_ports(nat_pool):
             if port not in taken:
                 try:
-                    return _Forwarder(self._mode.name, node, nat_pool, port)
+                    return _Forwarder(self.mode, node, nat_pool, port)
                 except OSError:
                     continue  # Another program on this machine has it.
         return None
@@ -108,16 +108,8 @@ class Endpoints:
         for node in list(self._forwarders):
             self.forget(node)
 
-    def cut(self, *, silent: bool, seconds: float | None) -> None:
-        self._switch(SILENT if silent else REFUSING)
-        self._mode.mending.set(seconds, self.mend)
-
-    def mend(self) -> None:
-        self._switch(WORKING)
-
-    def _switch(self, mode: str) -> None:
-        self._mode.mending.cancel()
-        self._mode.name = mode
+    def switch(self, mode: str) -> None:
+        super().switch(mode)
         for forwarder in itertools.chain(*self._forwarders.values()):
             forwarder.switch(mode)
 

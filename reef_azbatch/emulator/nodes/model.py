@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from reef_azbatch.emulator.common.errors import not_found
 from reef_azbatch.emulator.common.exchange import Version
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from reef_azbatch.emulator.nodes.runs import Run
 
 Json = dict[str, Any]
+_T = TypeVar("_T")
 
 # How long a state such as `terminating` or `rebooting` lasts: brief, but long enough to be met.
 TRANSITION_SECONDS = 0.02
@@ -101,9 +102,7 @@ class Pool(Resource):
     autoscale_run: Json | None = None
 
     def node(self, node_id: str) -> Node:
-        if node_id.lower() not in self.nodes:
-            raise not_found("Node", node_id)
-        return self.nodes[node_id.lower()]
+        return _find("Node", self.nodes, node_id)
 
     def count(self, *, dedicated: bool) -> int:
         return sum(node.dedicated == dedicated for node in self.nodes.values())
@@ -152,11 +151,6 @@ class Job(Resource):
     counts: Json | None = None
     counted: datetime = field(default_factory=now)
 
-    def task(self, task_id: str) -> Task:
-        if task_id.lower() not in self.tasks:
-            raise not_found("Task", task_id)
-        return self.tasks[task_id.lower()]
-
 
 @dataclass(eq=False, kw_only=True)
 class Task(Resource):
@@ -191,14 +185,13 @@ class State:
     task_environment: dict[str, str | None] = field(default_factory=dict)
 
     def pool(self, pool_id: str) -> Pool:
-        if pool_id.lower() not in self.pools:
-            raise not_found("Pool", pool_id)
-        return self.pools[pool_id.lower()]
+        return _find("Pool", self.pools, pool_id)
 
     def job(self, job_id: str) -> Job:
-        if job_id.lower() not in self.jobs:
-            raise not_found("Job", job_id)
-        return self.jobs[job_id.lower()]
+        return _find("Job", self.jobs, job_id)
+
+    def task(self, job_id: str, task_id: str) -> Task:
+        return _find("Task", self.job(job_id).tasks, task_id)
 
     def nodes(self) -> Iterator[Node]:
         for pool in self.pools.values():
@@ -209,3 +202,9 @@ class State:
             if node_id.lower() in pool.nodes:
                 return pool.node(node_id)
         raise not_found("Node", node_id)
+
+
+def _find(kind: str, resources: dict[str, _T], id: str) -> _T:
+    if id.lower() not in resources:
+        raise not_found(kind, id)
+    return resources[id.lower()]

@@ -118,6 +118,19 @@ class Processes:
     def kill(self, origin: Origin) -> None:
         kill_all(lambda: self.find(origin))
 
+    def send_signal(self, origin: Origin, main_pid: int | None, number: int, match: str | None) -> list[int]:
+        """Signal the processes that `Control.signal_task` describes, and return their ids."""
+        found = self.find(origin)
+        if match is None:
+            chosen = [process for process in found if process.pid == main_pid]
+        else:
+            matching = [process for process in found if match in _command_line(process)]
+            chosen = [process for process in matching if process.pid != main_pid] or matching
+        for process in chosen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        return [process.pid for process in chosen]
+
     def all(self) -> list[psutil.Process]:
         """Every live process that came from a task."""
         if not self._adopts_orphans:
@@ -144,6 +157,13 @@ class Processes:
                 child.returncode = os.waitstatus_to_exitcode(status)
                 if not self.closed:
                     asyncio.get_running_loop().call_soon(on_exit, child.returncode)
+
+
+def _command_line(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
 
 
 def _adopt_orphans() -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import ipaddress
 import re
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from reef_azbatch.emulator.common.exchange import reset
 from reef_azbatch.emulator.nodes.model import Timer
@@ -25,15 +25,28 @@ class Tunnel:
     silenced: bool = False  # For good: a middlebox that forgot a connection never remembers it.
 
 
-@dataclass
-class Mode:
-    name: str = WORKING
-    mending: Timer = field(default_factory=Timer)
+class Cuttable:
+    """One relay, or a group of them, whose connections can be cut and mended."""
+
+    def __init__(self) -> None:
+        self.mode = WORKING
+        self._mending = Timer()
+
+    def cut(self, *, silent: bool, seconds: float | None) -> None:
+        self.switch(SILENT if silent else REFUSING)
+        self._mending.set(seconds, self.mend)
+
+    def mend(self) -> None:
+        self.switch(WORKING)
+
+    def switch(self, mode: str) -> None:
+        self._mending.cancel()
+        self.mode = mode
 
 
-class Relay(abc.ABC):
+class Relay(Cuttable, abc.ABC):
     def __init__(self, mode: str, address: tuple[str, int] = ("127.0.0.1", 0)) -> None:
-        self.mode = Mode()
+        super().__init__()
         self._listener = socket.create_server(address)
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
@@ -43,8 +56,7 @@ class Relay(abc.ABC):
         asyncio.get_running_loop().add_reader(self._listener, self._accept)
 
     def switch(self, mode: str) -> None:
-        self.mode.mending.cancel()
-        self.mode.name = mode
+        super().switch(mode)
         if mode == SILENT:
             self._audible.clear()
         else:
@@ -89,12 +101,12 @@ class Relay(abc.ABC):
 
     async def wait_for_passage(self, back: asyncio.StreamWriter) -> None:
         await self._audible.wait()
-        if self.mode.name == REFUSING or back.is_closing():
+        if self.mode == REFUSING or back.is_closing():
             raise ConnectionRefusedError
 
     async def join(self, tunnel: Tunnel, near: _End, far: _End) -> None:
         tunnel.ends.append(far[1])
-        tunnel.established, tunnel.silenced = True, self.mode.name == SILENT
+        tunnel.established, tunnel.silenced = True, self.mode == SILENT
         await asyncio.gather(_pump(tunnel, near[0], far[1]), _pump(tunnel, far[0], near[1]))
 
 
@@ -143,11 +155,13 @@ def _loopback_target(head: bytes) -> tuple[str, int] | None:
         return None  # Any other name would have to be looked up.
 
 
-class Links:
+class Links(Cuttable):
+    """The proxies that carry the nodes' gRPC traffic. A new one starts in the mode of the group."""
+
     def __init__(self, *, enabled: bool) -> None:
+        super().__init__()
         self._enabled = enabled
         self._proxies: dict[str, _Proxy] = {}
-        self._mode = Mode()  # For nodes that come later.
 
     def environment(self, node_id: str) -> dict[str, str]:
         if not self._enabled:
@@ -158,11 +172,11 @@ class Links:
             "no_grpc_proxy": "none.invalid",
         }
 
-    def cut(self, node_id: str | None, *, silent: bool, seconds: float | None) -> None:
-        self._switch(node_id, SILENT if silent else REFUSING).mending.set(seconds, lambda: self.mend(node_id))
-
-    def mend(self, node_id: str | None) -> None:
-        self._switch(node_id, WORKING)
+    def of(self, node_id: str | None) -> Cuttable:
+        """The link of one node, or with None those of all."""
+        if not self._enabled:
+            raise ValueError("Links can be cut and mended only in an emulator started with proxy_links=True.")
+        return self if node_id is None else self._proxy(node_id)
 
     def forget(self, node_id: str) -> None:
         if proxy := self._proxies.pop(node_id, None):
@@ -172,19 +186,12 @@ class Links:
         for node_id in list(self._proxies):
             self.forget(node_id)
 
-    def _switch(self, node_id: str | None, mode: str) -> Mode:
-        if not self._enabled:
-            raise ValueError("Links can be cut and mended only in an emulator started with proxy_links=True.")
-        if node_id is not None:
-            self._proxy(node_id).switch(mode)
-            return self._proxy(node_id).mode
-        self._mode.mending.cancel()
-        self._mode.name = mode
+    def switch(self, mode: str) -> None:
+        super().switch(mode)
         for proxy in self._proxies.values():
             proxy.switch(mode)
-        return self._mode
 
     def _proxy(self, node_id: str) -> _Proxy:
         if node_id not in self._proxies:
-            self._proxies[node_id] = _Proxy(self._mode.name)
+            self._proxies[node_id] = _Proxy(self.mode)
         return self._proxies[node_id]

@@ -1,0 +1,133 @@
+"""Builds the parts of an emulator and connects them."""
+
+import uuid
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from reef_azbatch.emulator.batch import bodies, wire
+from reef_azbatch.emulator.batch.admission import Admission
+from reef_azbatch.emulator.batch.images import DEFAULT_IMAGE, DOCKER_IMAGE, IMAGES, WINDOWS_IMAGE, image_name
+from reef_azbatch.emulator.batch.jobs import Jobs
+from reef_azbatch.emulator.batch.operations import BATCH_OPERATIONS
+from reef_azbatch.emulator.batch.pools import Pools
+from reef_azbatch.emulator.batch.routes import BatchRoutes
+from reef_azbatch.emulator.batch.scheduler import Scheduler
+from reef_azbatch.emulator.blob.routes import BLOB_OPERATIONS, BlobRoutes
+from reef_azbatch.emulator.blob.store import BlobStore
+from reef_azbatch.emulator.common.account import Account
+from reef_azbatch.emulator.common.checks import flag
+from reef_azbatch.emulator.common.faults import Faults, check_seconds
+from reef_azbatch.emulator.common.signing import BlobKeys, Entra
+from reef_azbatch.emulator.nodes.applications import Applications
+from reef_azbatch.emulator.nodes.endpoints import Endpoints
+from reef_azbatch.emulator.nodes.metadata import MetadataService
+from reef_azbatch.emulator.nodes.model import Job, Json, Node, Pool, State, Task
+from reef_azbatch.emulator.nodes.processes import Processes
+from reef_azbatch.emulator.nodes.relay import Links
+from reef_azbatch.emulator.nodes.runs import Runner
+from reef_azbatch.emulator.nodes.transfers import Transfers
+
+STORAGE_ACCOUNT = "emulatorstorage"
+_FIRST_FRONTEND_PORT = 20_000  # Below the ports that the system gives to outgoing connections.
+_PORTS_PER_ENDPOINT = 1000
+
+
+class Services:
+    """The parts of one emulator. The methods are those steps of `Control` that need the Batch modules."""
+
+    def __init__(
+        self,
+        account: Account,
+        storage_key: str,
+        metadata_url: str,
+        root: Path,
+        processes: Processes,
+        links: Links,
+        endpoints: Endpoints,
+    ) -> None:
+        self.account = account
+        self.processes = processes
+        self.links = links
+        self.endpoints = endpoints
+        self.state = state = State()
+        self.request_log: deque[Json] = deque(maxlen=20_000)
+        names = [each.name for each in BATCH_OPERATIONS] + [each.name for each in BLOB_OPERATIONS.values()]
+        self.faults = Faults({BatchRoutes.name, BlobRoutes.name, *names})
+        self.store = BlobStore(root)
+        self.entra = Entra(account.endpoint, self.faults)
+        keys = BlobKeys(STORAGE_ACCOUNT, storage_key, self.entra, https=account.ca_file is not None)
+        transfers = Transfers(account.storage_url, keys, self.store)
+        self.applications = Applications(root)
+        admission = Admission(state, transfers, self.applications)
+        runner = Runner(account, metadata_url, root, state, processes, links, transfers, self.applications)
+        self.scheduler = Scheduler(state, runner)
+        self.pools = Pools(state, self.scheduler, runner, self.endpoints)
+        self.jobs = Jobs(state, self.scheduler, self.pools, runner, admission)
+        self.metadata = MetadataService(state, self.entra, self.faults)
+        self.batch = BatchRoutes(account, state, self.pools, self.jobs, admission, self.entra, self.faults)
+        self.blob = BlobRoutes(account.storage_url, keys, self.entra, self.store)
+
+    def show(self, resource: Job | Pool | Node | Task) -> Json:
+        collection = {Job: wire.JOBS, Pool: wire.POOLS, Node: wire.NODES, Task: wire.TASKS}[type(resource)]
+        return collection.render(self.account.endpoint, resource)
+
+    def create_pool(
+        self, body: Json, *, inbound: dict[str, int] | None, identity: bool, windows: bool, docker: bool
+    ) -> None:
+        image = WINDOWS_IMAGE if windows else DOCKER_IMAGE if docker else DEFAULT_IMAGE
+        machine = {name: image[name] for name in ("imageReference", "nodeAgentSKUId")}
+        if docker:
+            machine["containerConfiguration"] = {"type": "dockerCompatible"}
+        body["virtualMachineConfiguration"] = machine
+        body["networkConfiguration"] = _network(inbound) if inbound else None
+        spec = bodies.POOL("pool", body)
+        if identity:  # After the check, which refuses it as Batch's data plane does.
+            spec["identity"] = _identity(spec["id"])
+        self.pools.create(spec, at_once=True)
+
+    def configure(self, **settings: Any) -> None:
+        settings = {name: value for name, value in settings.items() if value is not ...}
+        for name, value in settings.items():
+            if name in ("scheduling_delay", "allocation_delay"):
+                check_seconds(name, value)
+            elif name == "spot_refused":
+                flag(name, value)
+            elif name == "task_environment":
+                bodies.ENVIRONMENT(name, [{"name": key, "value": each} for key, each in value.items()])
+            elif value is not None or name == "page_size":
+                lowest = 1 if name == "page_size" else 0
+                if type(value) is not int or value < lowest:
+                    raise ValueError(f"{name} must be a whole number, at least {lowest}, not {value!r}.")
+        for name, value in settings.items():
+            setattr(self.state, name, value)
+
+    def retire_image(self, name: str) -> None:
+        names = [image_name(image) for image in IMAGES]
+        if name not in names:
+            raise ValueError(f"There is no image {name}. Use one of: {', '.join(names)}.")
+        self.state.retired_images.add(name)
+
+
+def _network(inbound: dict[str, int]) -> Json:
+    nat_pools = [
+        {
+            "name": name,
+            "protocol": "tcp",
+            "backendPort": port,
+            "frontendPortRangeStart": _FIRST_FRONTEND_PORT + index * _PORTS_PER_ENDPOINT,
+            "frontendPortRangeEnd": _FIRST_FRONTEND_PORT + (index + 1) * _PORTS_PER_ENDPOINT - 1,
+        }
+        for index, (name, port) in enumerate(inbound.items())
+    ]
+    return {"endpointConfiguration": {"inboundNATPools": nat_pools}}
+
+
+def _identity(name: str) -> Json:
+    group = f"/subscriptions/{uuid.UUID(int=0)}/resourceGroups/emulator"
+    identity = {
+        "resourceId": f"{group}/providers/Microsoft.ManagedIdentity/userAssignedIdentities/{name}",
+        "clientId": str(uuid.uuid4()),
+        "principalId": str(uuid.uuid4()),
+    }
+    return {"type": "UserAssigned", "userAssignedIdentities": [identity]}
