@@ -20,7 +20,7 @@ def start_janitor(root: Path, keep_container: str | None) -> "subprocess.Popen[b
     )
 
 
-def clear_away(root: Path, keep_container: str | None) -> None:
+def remove_files(root: Path, keep_container: str | None) -> None:
     if keep_container and (rescued := rescue_blobs(root, keep_container)):
         with contextlib.suppress(OSError):  # Whoever read our stderr may be gone.
             os.write(2, os.fsencode(f"Results that were never collected are kept in {rescued}\n"))
@@ -30,4 +30,4 @@ def clear_away(root: Path, keep_container: str | None) -> None:
 def main(root: str, keep_container: str) -> None:
     # The tasks' parent is dead, so they can be anywhere in the process tree.
     kill_all(lambda: Origin(marks=(root,), folders=(root,)).find(everywhere=True))
-    clear_away(Path(root), keep_container)
+    remove_files(Path(root), keep_container)

@@ -18,7 +18,7 @@ from pathlib import Path
 from aiohttp import web
 
 from reef_azbatch.emulator.common.account import Account, EmulatorError
-from reef_azbatch.emulator.janitor import clear_away, start_janitor
+from reef_azbatch.emulator.janitor import remove_files, start_janitor
 from reef_azbatch.emulator.launcher import READY
 from reef_azbatch.emulator.nodes.endpoints import Endpoints
 from reef_azbatch.emulator.nodes.processes import Processes
@@ -101,7 +101,7 @@ async def _running(
         listener = stack.enter_context(_listen(port))
         root = Path(tempfile.mkdtemp(prefix="reef-azbatch-emulator-")).resolve()
         janitor = stack.enter_context(start_janitor(root, keep_container))
-        stack.callback(clear_away, root, keep_container)
+        stack.callback(remove_files, root, keep_container)
         processes = Processes(root, janitor)
         links = Links(enabled=proxy_links)
         stack.callback(links.close)

@@ -1,4 +1,4 @@
-"""The emulator as a test sees it."""
+"""An emulator with the settings that a test's driver needs."""
 
 from pathlib import Path
 

@@ -57,10 +57,7 @@ class Admission:
             self.check_pool(spec)
         except ServiceError as error:
             code = _AUTO_POOL_CODES.get(error.code, "InvalidAutoPoolSettings")
-            described = failure(code, "The specified auto pool settings are not valid")
-            return described | {
-                "details": [{"name": key, "value": each} for key, each in error.details.items()]
-            }
+            return failure(code, "The specified auto pool settings are not valid", **error.details)
         return None
 
 

@@ -4,15 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from reef_azbatch.emulator.batch.formula import METRICS, Formula, Variables
-from reef_azbatch.emulator.batch.formula_values import (
-    DEALLOCATION_OPTIONS,
-    SAMPLE_PERIOD,
-    FormulaError,
-    Metric,
-    describe,
-    number,
-)
+from reef_azbatch.emulator.batch import formula
 from reef_azbatch.emulator.common.errors import ServiceError
 from reef_azbatch.emulator.common.times import iso, now, seconds_in
 from reef_azbatch.emulator.nodes.model import Json, Pool, State, Timer
@@ -21,20 +13,20 @@ _TARGETS = {
     "TargetDedicatedNodes": "targetDedicatedNodes",
     "TargetLowPriorityNodes": "targetLowPriorityNodes",
 }
-_PERIOD = SAMPLE_PERIOD.total_seconds()
-_MOST_SAMPLES = 20_160  # A week, which is the longest interval.
+_PERIOD = formula.SAMPLE_PERIOD.total_seconds()
+_MAX_SAMPLES = 20_160  # A week, which is the longest interval.
 
 
 def check_formula(text: str) -> None:
     try:
-        Formula(text)
-    except FormulaError as error:
+        formula.Formula(text)
+    except formula.FormulaError as error:
         message = "The specified auto-scaling formula is not valid."
         raise ServiceError(400, error.code, message, Message=error) from None
 
 
 class Autoscaler:
-    """One pool's. `resize` is given the new targets, and what to do with the tasks of nodes that go."""
+    """Scales one pool. `resize` is given the new targets, and what to do with the tasks of nodes that go."""
 
     def __init__(self, state: State, pool: Pool, resize: Callable[[Json, str], None]) -> None:
         self._state = state
@@ -64,26 +56,27 @@ class Autoscaler:
         self._record(int(self._interval() // _PERIOD))
         self.start()
 
-    def evaluate(self, text: str) -> tuple[Json, Variables | None]:
+    def evaluate(self, text: str) -> tuple[Json, formula.Variables | None]:
         """The run as Batch shows it, and unless it failed the variables that it left."""
         run: Json = {"timestamp": iso(now())}
-        given: Variables = {name: float(self._pool.spec[key]) for name, key in _TARGETS.items()}
+        given: formula.Variables = {name: float(self._pool.spec[key]) for name, key in _TARGETS.items()}
         given["NodeDeallocationOption"] = "requeue"
         for name, value in self._measure().items():
-            given[name] = Metric(name, float(value), [float(sample[name]) for sample in self._samples])
+            given[name] = formula.Metric(
+                name, float(value), [float(sample[name]) for sample in self._samples]
+            )
         try:
-            results = Formula(text).run(given)
-            if not all(0 <= number(results[name]) < 2**31 for name in _TARGETS):
-                raise FormulaError("A target must be a number of nodes, 0 or more")
-            if results["NodeDeallocationOption"] not in DEALLOCATION_OPTIONS:
-                raise FormulaError(
-                    f"$NodeDeallocationOption must be one of {', '.join(DEALLOCATION_OPTIONS)}"
-                )
-        except FormulaError as error:
+            results = formula.Formula(text).run(given)
+            if not all(0 <= formula.number(results[name]) < 2**31 for name in _TARGETS):
+                raise formula.FormulaError("A target must be a number of nodes, 0 or more")
+            if results["NodeDeallocationOption"] not in formula.DEALLOCATION_OPTIONS:
+                options = ", ".join(formula.DEALLOCATION_OPTIONS)
+                raise formula.FormulaError(f"$NodeDeallocationOption must be one of {options}")
+        except formula.FormulaError as error:
             values = [{"name": "Message", "value": str(error)}]
             run["error"] = {"code": error.code, "message": "Autoscale evaluation failed", "values": values}
             return run, None
-        run["results"] = ";".join(f"${name}={describe(value)}" for name, value in results.items())
+        run["results"] = ";".join(f"${name}={formula.describe(value)}" for name, value in results.items())
         return run, results
 
     def _tick(self) -> None:
@@ -104,7 +97,7 @@ class Autoscaler:
         return seconds_in(self._pool.spec["autoScaleEvaluationInterval"]) or 0
 
     def _record(self, count: int) -> None:
-        self._samples = (self._samples + [self._measure()] * count)[-_MOST_SAMPLES:]
+        self._samples = (self._samples + [self._measure()] * count)[-_MAX_SAMPLES:]
 
     def _measure(self) -> dict[str, int]:
         pool = self._pool
@@ -120,4 +113,4 @@ class Autoscaler:
             sum(node.state == "preempted" for node in pool.nodes.values()),
             pool.spec["taskSlotsPerNode"],
         )
-        return dict(zip(METRICS, values, strict=True))
+        return dict(zip(formula.METRICS, values, strict=True))

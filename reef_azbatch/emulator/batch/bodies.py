@@ -270,7 +270,7 @@ def _pool_info(name: str, value: Any) -> Any:
     return info
 
 
-_MANAGER_FLAGS = ("killJobOnCompletion", "runExclusive", "allowLowPriorityNode")
+MANAGER_FLAGS = ("killJobOnCompletion", "runExclusive", "allowLowPriorityNode")
 PREPARATION_TASK = _command(
     {
         "id": _ID,
@@ -313,8 +313,8 @@ JOB = record(
         "onTaskFailure": only("noaction"),
         "commonEnvironmentSettings": ENVIRONMENT,
         "jobManagerTask": _command(
-            _TASK_FIELDS | dict.fromkeys(_MANAGER_FLAGS, flag),
-            _TASK_DEFAULTS | dict.fromkeys(_MANAGER_FLAGS, True),
+            _TASK_FIELDS | dict.fromkeys(MANAGER_FLAGS, flag),
+            _TASK_DEFAULTS | dict.fromkeys(MANAGER_FLAGS, True),
             "id",
         ),
         "jobPreparationTask": PREPARATION_TASK,

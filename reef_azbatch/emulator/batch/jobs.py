@@ -32,7 +32,7 @@ class Jobs:
 
     def create(self, spec: Json) -> Job:
         if existing := self._state.jobs.get(spec["id"].lower()):
-            _require_kept(existing)
+            _require_not_deleting(existing)
             raise conflict("JobExists", f"The specified job {existing.id!r} already exists.")
         quota = self._state.job_quota
         if quota is not None and sum(job.state != "completed" for job in self._state.jobs.values()) >= quota:
@@ -122,7 +122,7 @@ class Jobs:
         self._wind_down(job, "terminating", force)
 
     def delete(self, job: Job, *, force: bool = False) -> None:
-        _require_kept(job)
+        _require_not_deleting(job)
         self._wind_down(job, "deleting", force)
 
     def _apply_time_limit(self, job: Job) -> None:
@@ -223,7 +223,7 @@ class Jobs:
         self._scheduler.enqueue(task)
 
     def delete_task(self, task: Task) -> None:
-        _require_kept(task.job)
+        _require_not_deleting(task.job)
         if task.state != "completed":
             self._scheduler.terminate(task)
         self._scheduler.clean_up(task)
@@ -235,7 +235,7 @@ def require_open(job: Job) -> None:
         raise conflict(_ENDED_CODES[job.state], f"The specified job {job.id!r} is {job.state}.")
 
 
-def _require_kept(job: Job) -> None:
+def _require_not_deleting(job: Job) -> None:
     if job.state == "deleting":
         require_open(job)
 

@@ -10,8 +10,8 @@ from reef_azbatch.emulator.nodes.endpoints import frontend_ports, source_ports
 
 _RESERVED_BACKEND_PORTS = (29876, 29877)
 _RESERVED_FRONTEND_PORTS = range(50000, 55001)
-_FEWEST_PORTS = 40
-_MOST_RULES = 25
+_MIN_PORTS = 40
+_MAX_RULES = 25
 _TAGS = ("*", "internet", "virtualnetwork", "azureloadbalancer")
 
 
@@ -69,17 +69,17 @@ def _nat_pools(name: str, value: Any) -> Any:
     for pool in pools:
         if pool["backendPort"] in _RESERVED_BACKEND_PORTS:
             raise invalid_property("backendPort", pool["backendPort"], "the port is reserved")
-        if len(frontend_ports(pool)) < _FEWEST_PORTS:
-            reason = f"a range must hold at least {_FEWEST_PORTS} ports"
+        if len(frontend_ports(pool)) < _MIN_PORTS:
+            reason = f"a range must hold at least {_MIN_PORTS} ports"
             raise invalid_property("frontendPortRangeEnd", pool["frontendPortRangeEnd"], reason)
     if _overlap([_RESERVED_FRONTEND_PORTS, *map(frontend_ports, pools)]):
         starts = [pool["frontendPortRangeStart"] for pool in pools]
         reason = "ranges cannot overlap each other, or the reserved ports 50000 to 55000"
         raise invalid_property("frontendPortRangeStart", starts, reason)
     priorities = [rule["priority"] for pool in pools for rule in pool.get("networkSecurityGroupRules", ())]
-    if len(priorities) > _MOST_RULES:
+    if len(priorities) > _MAX_RULES:
         raise invalid_property(
-            "networkSecurityGroupRules", len(priorities), f"a pool has {_MOST_RULES} at most"
+            "networkSecurityGroupRules", len(priorities), f"a pool has {_MAX_RULES} at most"
         )
     unique = {
         "name": [pool["name"].lower() for pool in pools],

@@ -19,7 +19,7 @@ PREFIX = (*ORDER, "startswith")
 
 Predicate = Callable[[Any], bool]
 _TOKEN = re.compile(r"(?i:datetime)?'(?:[^']|'')*'|[(),]|[^\s(),']+|\S")
-_MOST_TOKENS = 600  # Keeps brackets within the interpreter's recursion limit.
+_MAX_TOKENS = 600  # Keeps brackets within the interpreter's recursion limit.
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class _Parser:
 
     def parse(self) -> Predicate:
         try:
-            if len(self._tokens) > _MOST_TOKENS or self._tokens.count("(") > _MOST_TOKENS // 4:
+            if len(self._tokens) > _MAX_TOKENS or self._tokens.count("(") > _MAX_TOKENS // 4:
                 raise ValueError("it is too long")
             predicate = self._alternatives()
             if self._tokens:

@@ -1,4 +1,4 @@
-"""Pools, and the comings and goings of their nodes."""
+"""Creates, resizes and deletes pools, and boots, evicts and removes their nodes."""
 
 import secrets
 import uuid
@@ -15,15 +15,15 @@ from reef_azbatch.emulator.nodes.model import TRANSITION_SECONDS, Json, Node, Po
 from reef_azbatch.emulator.nodes.runs import Runner
 
 _TARGETS = {True: "targetDedicatedNodes", False: "targetLowPriorityNodes"}
-_MOST_COMMUNICATING_NODES = 100
-_MOST_NODES = 10_000  # In the whole account: a typo in a target must not exhaust this machine.
+_MAX_COMMUNICATING_NODES = 100
+_MAX_NODES = 10_000  # In the whole account: a typo in a target must not exhaust this machine.
 _NODE_LOST = failure("TaskEnded", "The node went away", "ServerError")
 
 
 def check_size(spec: Json) -> None:
     total = sum(spec[target] for target in _TARGETS.values())
-    if spec["enableInterNodeCommunication"] and total > _MOST_COMMUNICATING_NODES:
-        reason = f"a pool with inter-node communication has {_MOST_COMMUNICATING_NODES} nodes at most"
+    if spec["enableInterNodeCommunication"] and total > _MAX_COMMUNICATING_NODES:
+        reason = f"a pool with inter-node communication has {_MAX_COMMUNICATING_NODES} nodes at most"
         raise invalid_property("targetDedicatedNodes", total, reason)
 
 
@@ -62,11 +62,11 @@ class Pools:
         self._autoscalers.pop(pool).stop()
         self._take_down(list(pool.nodes.values()), "leavingpool", by_user=True)
 
-        def vanish() -> None:
+        def finish_deleting() -> None:
             self._drop(list(pool.nodes.values()))
             del self._state.pools[pool.key]
 
-        pool.timer.set(TRANSITION_SECONDS, vanish)
+        pool.timer.set(TRANSITION_SECONDS, finish_deleting)
 
     def resize(self, pool: Pool, request: Json) -> None:
         _require_steady(pool)
@@ -93,7 +93,7 @@ class Pools:
         self.update(pool, {"resizeTimeout": request["resizeTimeout"]})
         _lower_targets(nodes)
         self._begin_resize(pool, lambda: self._await_departures(pool))
-        self._dismiss(nodes, request["nodeDeallocationOption"])
+        self._begin_removal(nodes, request["nodeDeallocationOption"])
 
     def enable_autoscale(self, pool: Pool, request: Json) -> None:
         _require_steady(pool)
@@ -136,24 +136,22 @@ class Pools:
         for dedicated, target in _TARGETS.items():
             # Batch promises nothing about which nodes go. The oldest are the likeliest to be busy.
             nodes = _staying(pool, dedicated)
-            self._dismiss(nodes[: max(0, len(nodes) - pool.spec[target])], option)
+            self._begin_removal(nodes[: max(0, len(nodes) - pool.spec[target])], option)
         self._drop_drained(pool)
-        quota = _MOST_NODES if self._state.node_quota is None else self._state.node_quota
+        quota = _MAX_NODES if self._state.node_quota is None else self._state.node_quota
         for dedicated, target in _TARGETS.items():
             wanted = pool.spec[target] - len(_staying(pool, dedicated))
             room = max(0, quota - sum(len(other.nodes) for other in self._state.pools.values()))
-            seats = (
-                _MOST_COMMUNICATING_NODES - len(pool.nodes)
-                if pool.spec["enableInterNodeCommunication"]
-                else wanted
-            )
+            allowed = wanted
+            if pool.spec["enableInterNodeCommunication"]:
+                allowed = _MAX_COMMUNICATING_NODES - len(pool.nodes)
             if wanted > 0 and not dedicated and self._state.spot_refused:
                 code, cause = "AccountLowPriorityCoreQuotaReached", "the account's spot quota being reached"
-            elif not all(self._add_node(pool, dedicated) for _ in range(min(wanted, room, seats))):
+            elif not all(self._add_node(pool, dedicated) for _ in range(min(wanted, room, allowed))):
                 code, cause = "AllocationFailed", "an inbound NAT pool having no free frontend port"
             elif wanted > room:
                 code, cause = "AccountCoreQuotaReached", "the account's core quota being reached"
-            elif wanted > seats:
+            elif wanted > allowed:
                 code, cause = "CommunicationEnabledPoolReachedMaxVMCount", "the limit on the pool's size"
             else:
                 continue
@@ -221,14 +219,10 @@ class Pools:
 
         run.start(started)
 
-    def _dismiss(self, nodes: list[Node], option: str) -> None:
+    def _begin_removal(self, nodes: list[Node], option: str) -> None:
         """Start nodes on their way out of the pool."""
         for node in nodes:
-            node.timer.cancel()
-            node.eviction.cancel()
-            node.when_drained = None
-            node.enter("leavingpool")
-            self._scheduler.refresh(node)
+            self._interrupt(node, "leavingpool")
         if option != "taskcompletion":
             self._take_down(nodes, "leavingpool", by_user=True, option=option)
 
@@ -246,11 +240,7 @@ class Pools:
         """The machines stop: their processes and disks are gone, and their tasks are taken back."""
         self._runner.power_off(nodes)
         for node in nodes:
-            node.timer.cancel()
-            node.eviction.cancel()
-            node.when_drained = None
-            node.enter(state)
-            self._scheduler.refresh(node)
+            self._interrupt(node, state)
             if node.pool.notices.pop(node, None):
                 node.pool.notices_incarnation += 1
             if node.start_task:
@@ -263,6 +253,14 @@ class Pools:
                 self._scheduler.on_progress(job)
         for node in nodes:
             self._evict_tasks(node, option, by_user=by_user)
+
+    def _interrupt(self, node: Node, state: str) -> None:
+        """Cancel whatever was due to happen to a node, and put it in `state`."""
+        node.timer.cancel()
+        node.eviction.cancel()
+        node.when_drained = None
+        node.enter(state)
+        self._scheduler.refresh(node)
 
     def _evict_tasks(self, node: Node, option: str, *, by_user: bool) -> None:
         while node.tasks:  # Ending a job manager ends its job's other tasks too.

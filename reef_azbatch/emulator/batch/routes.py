@@ -25,7 +25,7 @@ from reef_azbatch.emulator.common.signing import BATCH, Entra, check_batch_signa
 from reef_azbatch.emulator.common.times import iso
 from reef_azbatch.emulator.nodes.model import Job, Json, Node, Pool, Resource, State, Task
 
-_MOST_BODY_BYTES = 1_048_576
+_MAX_BODY_BYTES = 1_048_576
 _JSON = {"Content-Type": "application/json;odata=minimalmetadata"}
 _R = TypeVar("_R", bound=Resource)
 
@@ -64,27 +64,20 @@ class Call:
         return resource
 
 
+@dataclass(eq=False, repr=False)
 class BatchRoutes:
     name = "batch"
 
-    def __init__(
-        self,
-        account: Account,
-        state: State,
-        pools: Pools,
-        jobs: Jobs,
-        admission: Admission,
-        entra: Entra,
-        faults: Faults,
-    ) -> None:
-        self._account = account
-        self._base = account.endpoint
-        self._state = state
-        self._pools = pools
-        self._jobs = jobs
-        self._admission = admission
-        self._entra = entra
-        self._faults = faults
+    _account: Account
+    _state: State
+    _pools: Pools
+    _jobs: Jobs
+    _admission: Admission
+    _entra: Entra
+    _faults: Faults
+
+    def __post_init__(self) -> None:
+        self._base = self._account.endpoint
 
     def operation(self, request: web.BaseRequest) -> str:
         found = find_operation(request.method, request.rel_url.raw_path)
@@ -104,7 +97,7 @@ class BatchRoutes:
             if name not in operation.query and name.lower() not in ("api-version", "timeout"):
                 raise unsupported("QueryParameter", name)
         try:
-            sent = json.loads(await read_body(request, _MOST_BODY_BYTES) or "{}")
+            sent = json.loads(await read_body(request, _MAX_BODY_BYTES) or "{}")
         except (ValueError, RecursionError):
             raise ServiceError(400, "InvalidRequestBody", "The request body is not valid JSON.") from None
         parts = {name: unquote(part) for name, part in path.items()}

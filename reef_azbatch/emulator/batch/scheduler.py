@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from reef_azbatch.emulator.common.errors import failure
 from reef_azbatch.emulator.common.times import now, seconds_in
-from reef_azbatch.emulator.nodes.model import Execution, Job, Json, Node, Pool, Preparation, State, Task
+from reef_azbatch.emulator.nodes.model import Execution, Job, Node, Pool, Preparation, State, Task
 from reef_azbatch.emulator.nodes.runs import Run, Runner
 
 ENDED_BY_USER = failure("TaskEnded", "Task Was Ended by User Request")
@@ -38,7 +38,7 @@ class Scheduler:
             make_ready()
 
     def requeue(self, task: Task, *, by_user: bool, keep_processes: bool = False) -> None:
-        """Take a task off its node to run again. Batch owns up to that only when a user caused it."""
+        """Take a task off its node to run again. Batch counts a requeue only if a user caused it."""
         if task.run and task.node and task.state == "running":
             if keep_processes:
                 task.run.abandon()
@@ -51,11 +51,11 @@ class Scheduler:
         self._vacate(task)
         self.on_progress(task.job)
 
-    def terminate(self, task: Task, reason: Json = ENDED_BY_USER) -> None:
+    def terminate(self, task: Task) -> None:
         if task.run and task.state == "running":
-            task.run.stop(reason)
+            task.run.stop(ENDED_BY_USER)
         else:
-            task.execution.ended, task.execution.failure = now(), reason
+            task.execution.ended, task.execution.failure = now(), ENDED_BY_USER
         self._complete(task)
 
     def clean_up(self, task: Task) -> None:

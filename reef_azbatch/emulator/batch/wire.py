@@ -6,6 +6,7 @@ from datetime import datetime
 from operator import attrgetter, itemgetter
 from typing import Any
 
+from reef_azbatch.emulator.batch.bodies import MANAGER_FLAGS
 from reef_azbatch.emulator.batch.images import image_name
 from reef_azbatch.emulator.batch.odata import EQUALITY, ORDER, PREFIX, Collection, Filterable
 from reef_azbatch.emulator.common.errors import ServiceError
@@ -14,7 +15,6 @@ from reef_azbatch.emulator.nodes.model import Execution, Job, Json, Node, Pool, 
 from reef_azbatch.emulator.nodes.runs import Run
 
 _COUNT_LAG_SECONDS = 2.0
-_MANAGER_ONLY = ("killJobOnCompletion", "runExclusive", "allowLowPriorityNode")
 
 
 def _present(properties: Json) -> Json:
@@ -157,7 +157,7 @@ def job(base: str, job: Job) -> Json:
 
 def task(base: str, task: Task) -> Json:
     shown = _header(base, task) | _history(task)
-    shown |= {name: value for name, value in task.spec.items() if name not in _MANAGER_ONLY}
+    shown |= {name: value for name, value in task.spec.items() if name not in MANAGER_FLAGS}
     if "containerSettings" in shown:
         shown["containerSettings"] = _without_passwords(shown["containerSettings"])
     shown["executionInfo"] = _execution(task.execution) | {"requeueCount": task.requeues}

@@ -1,4 +1,4 @@
-"""The emulator's temporary folder: where blobs lie in it, and how things leave it."""
+"""The emulator's temporary folder: where blobs are kept in it, and how it is emptied."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from urllib.parse import quote
 # janitor rescue results when the emulator's memory is gone.
 _NAMES = "names.jsonl"
 # A deeper folder is moved up before it is removed, since the system limits the length of a path.
-_LONGEST_INNER_PATH = 400
+_MAX_INNER_PATH = 400
 
 
 def container_folder(root: Path, container: str) -> Path:
@@ -37,11 +37,11 @@ def rescue_blobs(root: Path, container: str) -> Path | None:
     files = {name: file for name in sorted(names) if (file := blob_file(folder, name)).exists()}
     if not files:
         return None
-    refuge = Path(tempfile.mkdtemp(prefix="reef-azbatch-results-", dir=root.parent))
+    destination = Path(tempfile.mkdtemp(prefix="reef-azbatch-results-", dir=root.parent))
     for name, file in files.items():
-        if not _move_within(file, refuge, name):
-            file.rename(refuge / f"{quote(name, safe='')[-200:]}.{file.name[:8]}")
-    return refuge
+        if not _move_within(file, destination, name):
+            file.rename(destination / f"{quote(name, safe='')[-200:]}.{file.name[:8]}")
+    return destination
 
 
 def _move_within(file: Path, folder: Path, name: str) -> bool:
@@ -74,7 +74,7 @@ def remove_tree(folder: Path) -> None:
                         os.unlink(entry)
                         continue
                     os.chmod(path := entry.path, 0o700)
-                    if len(path) - len(str(folder)) > _LONGEST_INNER_PATH:
+                    if len(path) - len(str(folder)) > _MAX_INNER_PATH:
                         os.rename(path, path := os.path.join(folder, os.urandom(8).hex()))
                     pending.append(path)
     for path in reversed(emptied):

@@ -28,13 +28,13 @@ from reef_azbatch.emulator.common.exchange import (
     read_body,
     requested_range,
 )
-from reef_azbatch.emulator.common.signing import SAS_PARAMETERS, STORAGE, BlobKeys, Entra
+from reef_azbatch.emulator.common.signing import SAS_PARAMETERS, STORAGE, BlobKeys, Entra, not_permitted
 
 _XML = {"Content-Type": "application/xml"}
-_MOST_BLOCK_LIST_BYTES = 8 << 20
-_MOST_HASHED_RANGE_BYTES = 4 << 20
-_MOST_APPENDED_BYTES = 100 << 20
-_MOST_NAME_LENGTH = 1024
+_MAX_BLOCK_LIST_BYTES = 8 << 20
+_MAX_HASHED_RANGE_BYTES = 4 << 20
+_MAX_APPENDED_BYTES = 100 << 20
+_MAX_NAME_LENGTH = 1024
 _PAGE_SIZE = 5000
 _COMMON_QUERY = SAS_PARAMETERS | {"restype", "comp", "timeout"}
 _COMMON_HEADERS = ("x-ms-date", "x-ms-version", "x-ms-client-request-id")
@@ -113,7 +113,7 @@ class BlobRoutes:
         for name in map(str.lower, request.headers):
             if name.startswith("x-ms-") and not name.startswith(_COMMON_HEADERS + operation.headers):
                 raise unsupported("Header", name)
-        if len(call.blob) > _MOST_NAME_LENGTH or re.search(r"[\0-\x1f]", call.blob):
+        if len(call.blob) > _MAX_NAME_LENGTH or re.search(r"[\0-\x1f]", call.blob):
             raise ServiceError(400, "InvalidUri", "A blob's name is at most 1024 printable characters.")
         if request.method == "PUT" and request.content_length is None:
             raise ServiceError(411, "MissingContentLengthHeader", "The Content-Length header is missing.")
@@ -130,10 +130,8 @@ class BlobRoutes:
 
     def _authorise(self, call: Call, operation: Operation) -> None:
         if "sig" in call.request.query:
-            granted = self._keys.link_permissions(call.request.query, call.container, call.blob)
-            if not set(granted) & set(operation.permissions):
-                raise _not_permitted()
-            call.may_overwrite = "w" in granted
+            self._keys.check_link(call.request.query, call.container, call.blob, operation.permissions)
+            call.may_overwrite = "w" in call.request.query["sp"]
         elif self._entra.admits(call.request, STORAGE):
             call.has_token = True
         elif "Authorization" in call.request.headers:
@@ -146,7 +144,7 @@ class BlobRoutes:
     async def get_user_delegation_key(self, call: Call) -> web.Response:
         if not call.has_token:
             raise ServiceError(403, "AuthenticationFailed", "Only authentication scheme Bearer is supported.")
-        start, expiry = wire.key_period(await read_body(call.request, _MOST_BLOCK_LIST_BYTES))
+        start, expiry = wire.key_period(await read_body(call.request, _MAX_BLOCK_LIST_BYTES))
         key = self._keys.delegate(start, expiry, call.request.headers.get("x-ms-version", ""))
         return web.Response(body=wire.delegation_key(key), headers=_XML)
 
@@ -240,7 +238,7 @@ class BlobRoutes:
         return web.Response(status=201, headers={"Content-MD5": md5} if md5 else None)
 
     async def put_block_list(self, call: Call) -> web.Response:
-        body = await read_body(call.request, _MOST_BLOCK_LIST_BYTES)
+        body = await read_body(call.request, _MAX_BLOCK_LIST_BYTES)
         _check_md5(call, md5_of(body))
         container = self._writable(call)
         sources, blocks, offset = [], {}, 0
@@ -254,7 +252,7 @@ class BlobRoutes:
 
     async def append_block(self, call: Call) -> web.Response:
         headers = call.request.headers
-        block = await read_body(call.request, _MOST_APPENDED_BYTES)
+        block = await read_body(call.request, _MAX_APPENDED_BYTES)
         _check_md5(call, md5_of(block))
         blob = self._blob(call)
         blob.require_kind("AppendBlob")
@@ -282,7 +280,7 @@ class BlobRoutes:
         container = self._store.container(call.container)
         existing = container.blobs.get(call.blob)
         if existing and not call.may_overwrite:
-            raise _not_permitted()
+            raise not_permitted()
         if existing and call.request.headers.get("If-None-Match") == "*":
             raise conflict("BlobAlreadyExists", f"The specified blob {call.blob!r} already exists.")
         check_conditions(call.request, existing.version if existing else None)
@@ -330,7 +328,7 @@ class BlobRoutes:
         if "Content-MD5" in headers:
             headers["x-ms-blob-content-md5"] = headers.pop("Content-MD5")
         if request.headers.get("x-ms-range-get-content-md5", "").lower() == "true":
-            if len(span) > _MOST_HASHED_RANGE_BYTES:
+            if len(span) > _MAX_HASHED_RANGE_BYTES:
                 raise invalid_header("x-ms-range-get-content-md5", "true")
             with blob.file.open("rb") as file:
                 file.seek(span.start)
@@ -364,7 +362,3 @@ def _find_operation(call: Call) -> Operation | None:
 def _check_md5(call: Call, actual: str | None) -> None:
     if call.request.headers.get("Content-MD5", actual) != actual:
         raise ServiceError(400, "Md5Mismatch", "The body does not match its Content-MD5 header.")
-
-
-def _not_permitted() -> ServiceError:
-    return ServiceError(403, "AuthorizationPermissionMismatch", "The link does not permit this operation.")

@@ -17,7 +17,7 @@ from reef_azbatch.emulator.common.errors import ServiceError, conflict, not_foun
 from reef_azbatch.emulator.common.exchange import CHUNK_BYTES, Version
 from reef_azbatch.emulator.common.times import now
 
-_MOST_APPENDS = 50_000
+_MAX_APPENDS = 50_000
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Blob:
             raise conflict("InvalidBlobType", "The blob type is invalid for this operation.")
 
     def append(self, block: bytes) -> None:
-        if self.appends == _MOST_APPENDS:
-            raise conflict("BlockCountExceedsLimit", f"A blob holds {_MOST_APPENDS} blocks at most.")
+        if self.appends == _MAX_APPENDS:
+            raise conflict("BlockCountExceedsLimit", f"A blob holds {_MAX_APPENDS} blocks at most.")
         with self.file.open("ab") as file:  # In place: a download under way stops at the size it began with.
             file.write(block)
         self.size += len(block)

@@ -1,4 +1,4 @@
-"""Refusals, with the status and code that Azure gives them."""
+"""Errors, with the status and code that Azure gives them."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ def unsupported(kind: str, name: str) -> ServiceError:
     return ServiceError(400, f"Unsupported{kind}", message, **{f"{kind}Name": name})
 
 
-def failure(code: str, message: str, category: str = "UserError", **details: str) -> dict[str, Any]:
+def failure(code: str, message: str, category: str = "UserError", /, **details: str) -> dict[str, Any]:
     """Why a task or a job failed, as Batch shows it."""
     described: dict[str, Any] = {"category": category, "code": code, "message": message}
     if details:
@@ -66,6 +66,6 @@ def failure(code: str, message: str, category: str = "UserError", **details: str
 class TaskError(Exception):
     """A task cannot be set up, or its files cannot be uploaded."""
 
-    def __init__(self, code: str, message: str, category: str = "UserError", **details: str) -> None:
+    def __init__(self, code: str, message: str, category: str = "UserError", /, **details: str) -> None:
         super().__init__(message)
         self.failure = failure(code, message, category, **details)

@@ -16,6 +16,9 @@ from reef_azbatch.emulator.common.errors import ServiceError, unsupported
 from reef_azbatch.emulator.common.faults import Faults
 from reef_azbatch.emulator.common.times import now, parse_http_date, parse_iso
 
+BATCH, STORAGE = "https://batch.core.windows.net/", "https://storage.azure.com"
+_INVALID_CODES = {BATCH: "AuthenticationFailed", STORAGE: "InvalidAuthenticationInfo"}
+_DENIED_CODES = {BATCH: "PermissionDenied", STORAGE: "AuthorizationPermissionMismatch"}
 # A user delegation key's fields: their names in a link, and in the reply that grants the key.
 KEY_FIELDS = {
     "skoid": "SignedOid",
@@ -28,7 +31,7 @@ KEY_FIELDS = {
 SAS_PARAMETERS = frozenset({"sp", "st", "se", "spr", "sv", "sr", "sig", *KEY_FIELDS})
 # Stored policies, address ranges, account links, links bound to a user, and response header overrides.
 _OTHER_SAS_PARAMETERS = ("si", "sip", "ss", "srt", "sduoid", "ses", "rscc", "rscd", "rsce", "rscl", "rsct")
-_LONGEST_DELEGATION = timedelta(days=7)
+_MAX_DELEGATION = timedelta(days=7)
 _CLOCK_SKEW = timedelta(minutes=15)
 _STANDARD_HEADERS = (
     "content-encoding",
@@ -60,7 +63,7 @@ class Entra:
         return token
 
     def admits(self, request: web.BaseRequest, service: str) -> bool:
-        """False if the request carries no token. A token that will not do raises ServiceError."""
+        """False if the request carries no token. An invalid token raises ServiceError."""
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme != "Bearer":
             return False
@@ -146,7 +149,7 @@ class BlobKeys:
         """A user delegation key. Its value follows from its fields, so nothing need be remembered."""
         try:
             first, last = parse_iso(start), parse_iso(expiry)
-            if not max(first, now()) < last <= now() + _LONGEST_DELEGATION:
+            if not max(first, now()) < last <= now() + _MAX_DELEGATION:
                 raise ValueError
         except ValueError:
             message = "The key must expire after its start, and within the next 7 days."
@@ -156,8 +159,8 @@ class BlobKeys:
         fields = [self._entra.principal_id, self._entra.tenant_id, start, expiry, "b", version]
         return dict(zip(KEY_FIELDS.values(), fields, strict=True)) | {"Value": _sign(self._key, fields)}
 
-    def link_permissions(self, query: Mapping[str, str], container: str, blob: str) -> str:
-        """Check a service or user-delegation SAS, and return the letters of the permissions it grants."""
+    def check_link(self, query: Mapping[str, str], container: str, blob: str, permissions: str) -> None:
+        """Check a service or user-delegation SAS, which must grant one of the letters in `permissions`."""
         for name in _OTHER_SAS_PARAMETERS:
             if name in query:
                 raise unsupported("QueryParameter", name)
@@ -180,7 +183,12 @@ class BlobKeys:
             self._entra.require_role(STORAGE)  # Such a link can do no more than its signer can now.
         if query.get("spr") == "https" and not self.https:
             raise ServiceError(403, "AuthorizationProtocolMismatch", "The link is for HTTPS only.")
-        return query.get("sp", "")
+        if not set(query.get("sp", "")) & set(permissions):
+            raise not_permitted()
+
+
+def not_permitted() -> ServiceError:
+    return ServiceError(403, "AuthorizationPermissionMismatch", "The link does not permit this operation.")
 
 
 def _check_period(what: str, start: str | None, expiry: str) -> None:
@@ -200,8 +208,3 @@ def _sign(key: str, lines: list[str]) -> str:
 def _rejected(reason: str) -> ServiceError:
     message = f"Server failed to authenticate the request. {reason}"
     return ServiceError(403, "AuthenticationFailed", message, AuthenticationErrorDetail=reason)
-
-
-BATCH, STORAGE = "https://batch.core.windows.net/", "https://storage.azure.com"
-_INVALID_CODES = {BATCH: "AuthenticationFailed", STORAGE: "InvalidAuthenticationInfo"}
-_DENIED_CODES = {BATCH: "PermissionDenied", STORAGE: "AuthorizationPermissionMismatch"}

@@ -49,7 +49,7 @@ class _Forwarder(Relay):
             while await source.read(1 << 16):  # A security group drops packets, and answers nothing.
                 pass
             return
-        await self.wait_for_passage(back)
+        await self.wait_while_silent(back)
         await self.join(tunnel, (source, back), await asyncio.open_connection(*self._backend))
 
 

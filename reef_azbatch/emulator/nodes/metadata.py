@@ -1,4 +1,4 @@
-"""The corners of Azure's instance metadata service that give eviction notices and identity tokens."""
+"""The parts of Azure's instance metadata service that give eviction notices and identity tokens."""
 
 import time
 from collections.abc import Mapping

@@ -67,13 +67,13 @@ def _alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
 def kill_all(find: Callable[[], list[psutil.Process]]) -> None:
     """Kill what `find` returns until it returns nothing, since a process may fork as it is found."""
     deadline = time.monotonic() + _KILL_TIMEOUT
-    while (victims := find()) and time.monotonic() < deadline:
+    while (targets := find()) and time.monotonic() < deadline:
         # All are stopped first, so that none sees another die and reports it: a machine goes at once.
         for number in (signal.SIGSTOP, signal.SIGKILL):
-            for victim in victims:
+            for target in targets:
                 with contextlib.suppress(psutil.Error):
-                    victim.send_signal(number)
-        while (victims := _alive(victims)) and time.monotonic() < deadline:
+                    target.send_signal(number)
+        while (targets := _alive(targets)) and time.monotonic() < deadline:
             time.sleep(0.001)
 
 
@@ -87,7 +87,7 @@ class Processes:
         self._adopts_orphans = _adopt_orphans()
         self.closed = False
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
-        # Hundreds of tasks can die at once. One SIGCHLD reaps them all, so dropping the rest is no news.
+        # Hundreds of tasks can die at once. One SIGCHLD reaps them all, so the rest can be dropped silently.
         signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
 
     def spawn(

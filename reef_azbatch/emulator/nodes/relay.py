@@ -15,7 +15,7 @@ WORKING, REFUSING, SILENT = "working", "refusing", "silent"
 _End = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 # Not held by their relay, which goes with its node while silenced connections must stay open.
-_carriers: set[asyncio.Task[None]] = set()
+_connection_tasks: set[asyncio.Task[None]] = set()
 
 
 @dataclass(eq=False)
@@ -51,16 +51,16 @@ class Relay(Cuttable, abc.ABC):
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
         self._tunnels: set[Tunnel] = set()
-        self._audible = asyncio.Event()
+        self._not_silent = asyncio.Event()
         self.switch(mode)
         asyncio.get_running_loop().add_reader(self._listener, self._accept)
 
     def switch(self, mode: str) -> None:
         super().switch(mode)
         if mode == SILENT:
-            self._audible.clear()
+            self._not_silent.clear()
         else:
-            self._audible.set()
+            self._not_silent.set()
         for tunnel in self._tunnels:
             if mode == SILENT and tunnel.established:
                 tunnel.silenced = True
@@ -76,9 +76,9 @@ class Relay(Cuttable, abc.ABC):
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
-            carrier = asyncio.create_task(self._carry(self._listener.accept()[0]))
-            _carriers.add(carrier)
-            carrier.add_done_callback(_carriers.discard)
+            task = asyncio.create_task(self._carry(self._listener.accept()[0]))
+            _connection_tasks.add(task)
+            task.add_done_callback(_connection_tasks.discard)
 
     async def _carry(self, connection: socket.socket) -> None:
         source, back = await asyncio.open_connection(sock=connection)
@@ -99,8 +99,8 @@ class Relay(Cuttable, abc.ABC):
     async def connect(self, tunnel: Tunnel, source: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
         """Find the far end of a new connection and `join` them. An OSError resets the connection."""
 
-    async def wait_for_passage(self, back: asyncio.StreamWriter) -> None:
-        await self._audible.wait()
+    async def wait_while_silent(self, back: asyncio.StreamWriter) -> None:
+        await self._not_silent.wait()
         if self.mode == REFUSING or back.is_closing():
             raise ConnectionRefusedError
 
@@ -131,7 +131,7 @@ def _reset(tunnel: Tunnel) -> None:
 class _Proxy(Relay):
     async def connect(self, tunnel: Tunnel, source: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
         target = _loopback_target(await source.readuntil(b"\r\n\r\n"))
-        await self.wait_for_passage(back)
+        await self.wait_while_silent(back)
         if target is None:
             back.write(b"HTTP/1.1 403 Only CONNECT to a loopback address is allowed\r\n\r\n")
             return

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from reef_azbatch.emulator.blob.disk import remove_tree
@@ -35,26 +36,18 @@ def split_command_line(line: str) -> list[str]:
     return [re.sub(r'\\(")|"', r"\1", argument) for argument in _ARGUMENT.findall(line)]
 
 
+@dataclass(eq=False, repr=False)
 class Runner:
-    def __init__(
-        self,
-        account: Account,
-        metadata_url: str,
-        root: Path,
-        state: State,
-        processes: Processes,
-        links: Links,
-        transfers: Transfers,
-        applications: Applications,
-    ) -> None:
-        self.transfers = transfers
-        self.applications = applications
-        self._metadata_url = metadata_url
-        self._state = state
-        self.processes = processes
-        self._account = account
-        self._root = root
-        self._links = links
+    _account: Account
+    _metadata_url: str
+    _root: Path
+    _state: State
+    processes: Processes
+    _links: Links
+    transfers: Transfers
+    _applications: Applications
+
+    def __post_init__(self) -> None:
         self._numbers = itertools.count(1)
         self._inherited = {"PATH": os.defpath} | {
             name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)
@@ -66,7 +59,7 @@ class Runner:
         node.booted = now()
         node.packages = node.pool.spec.get("applicationPackageReferences", [])
 
-    def mount(self, node: Node) -> Path:
+    def _mount(self, node: Node) -> Path:
         assert node.disk is not None
         if not node.disk.exists() and not self.processes.closed:
             for name in _NODE_FOLDERS:
@@ -102,7 +95,7 @@ class Runner:
 
     def prepare(self, node: Node, spec: Json, job: Job | None = None) -> "Run":
         """A run, not yet started, of one of a job's tasks or else of the pool's start task."""
-        disk = self.mount(node)
+        disk = self._mount(node)
         number = next(self._numbers)
         folder = disk / "workitems" / job.id / "job-1" / spec["id"] if job else disk / "startup"
         if folder in node.folders_in_use:
@@ -143,16 +136,17 @@ class Runner:
             MARK_VARIABLE: str(disk / str(number)),
         }
         environment = {name: value for name, value in variables.items() if value is not None}
+        setup_failure = None
         try:
-            _check_fit(node.pool.spec, spec)
+            _check_task_fits_pool(node.pool.spec, spec)
             packages = node.packages + spec.get("applicationPackageReferences", [])
-            environment |= self.applications.install(packages, disk)
+            environment |= self._applications.install(packages, disk)
         except TaskError as error:
-            return Run(self, spec, disk, folder, environment, error.failure)
-        return Run(self, spec, disk, folder, environment, None)
+            setup_failure = error.failure
+        return Run(self, spec, disk, folder, environment, setup_failure)
 
 
-def _check_fit(pool: Json, task: Json) -> None:
+def _check_task_fits_pool(pool: Json, task: Json) -> None:
     """Batch accepts a task without looking at its pool, so these faults show only on the node."""
     has_containers = "containerConfiguration" in pool["virtualMachineConfiguration"]
     if "containerSettings" in task and not has_containers:
@@ -173,27 +167,21 @@ def _check_fit(pool: Json, task: Json) -> None:
         )
 
 
+@dataclass(eq=False, repr=False)  # Its environment may hold secrets.
 class Run:
     """One command on one node, with its retries and its time limit."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        spec: Json,
-        disk: Path,
-        folder: Path,
-        environment: dict[str, str],
-        unfit: Json | None,
-    ):
-        self._unfit = unfit  # Why it cannot start, if that is known already.
-        self.spec = spec
-        self.disk = disk
-        self.folder = folder
-        self.origin = Origin(marks=(environment[MARK_VARIABLE],), folders=(str(folder),))
+    _runner: Runner
+    spec: Json
+    disk: Path
+    folder: Path
+    _environment: dict[str, str]
+    _setup_failure: Json | None  # Why it cannot start, if that is known already.
+
+    def __post_init__(self) -> None:
+        self.origin = Origin(marks=(self._environment[MARK_VARIABLE],), folders=(str(self.folder),))
         self.execution = Execution()
         self.pid: int | None = None
-        self._runner = runner
-        self._environment = environment
         self._on_end: Callable[[], None] | None = None
         self._time_limit = Timer()
         self._transfer: asyncio.Task[None] | None = None
@@ -241,8 +229,8 @@ class Run:
         except OSError as error:
             self._fail_soon(failure("ResourceDirectoryCreateFailed", str(error), "ServerError"))
             return
-        if self._unfit:
-            self._fail_soon(self._unfit)
+        if self._setup_failure:
+            self._fail_soon(self._setup_failure)
         elif self.spec.get("resourceFiles"):
             self._transfer = asyncio.create_task(self._download_and_launch())
         else:

@@ -1,4 +1,4 @@
-"""Resource files and output files. Their links are judged when they are used, as on a real node."""
+"""Resource files and output files. Their links are checked when they are used, as on a real node."""
 
 import glob
 import os
@@ -12,6 +12,11 @@ from reef_azbatch.emulator.common.signing import BlobKeys
 from reef_azbatch.emulator.nodes.model import Json
 
 _WILDCARD = re.compile(r"[*?\[]")
+_UPLOAD_FAILURES = {
+    403: ("FileUploadAccessDenied", "Access for one of the specified containers is denied"),
+    404: ("FileUploadContainerNotFound", "One of the specified containers is not found"),
+}
+_OTHER_UPLOAD_FAILURE = ("FileUploadMiscError", "One of the files could not be uploaded")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 
 
@@ -36,7 +41,7 @@ class Transfers:
             container, name, query = self._locate(file["httpUrl"])
             about = {"BlobSource": file["httpUrl"].partition("?")[0], "FilePath": file["filePath"]}
             try:
-                self._authorise(query, container, name, "r")
+                self._keys.check_link(query, container, name, "r")
                 blob = self._store.container(container).blob(name)
                 target = folder / file["filePath"]
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -44,13 +49,10 @@ class Transfers:
                 target.chmod(int(file.get("fileMode", "0770"), 8))
             except ServiceError as error:
                 if error.status == 404:
-                    code, message = "BlobNotFound", "One of the specified Azure Blob(s) is not found"
-                else:
-                    code, message = (
-                        "BlobAccessDenied",
-                        "Access for one of the specified Azure Blob(s) is denied",
-                    )
-                raise TaskError(code, message, **about) from None
+                    message = "One of the specified Azure Blob(s) is not found"
+                    raise TaskError("BlobNotFound", message, **about) from None
+                message = "Access for one of the specified Azure Blob(s) is denied"
+                raise TaskError("BlobAccessDenied", message, **about) from None
             except OSError as error:
                 message = f"Failure encountered creating resource file: {error.strerror}"
                 raise TaskError("ResourceFileCreateFailed", message, "ServerError", **about) from None
@@ -78,7 +80,7 @@ class Transfers:
     async def _put(self, file: Path, container_url: str, name: str) -> None:
         container, _, query = self._locate(container_url)
         try:
-            self._authorise(query, container, name, "w")
+            self._keys.check_link(query, container, name, "w")
             with self._store.scratch() as copy:
                 md5 = await receive(contents_of([Extent(file, 0, file.stat().st_size)]), copy, hashed=True)
                 properties = {"Content-Type": "application/octet-stream", "Content-MD5": str(md5)}
@@ -86,22 +88,13 @@ class Transfers:
                     name, Blob(copy, copy.stat().st_size, properties, {}, {})
                 )
         except (ServiceError, OSError) as error:
-            code, message = {
-                403: ("FileUploadAccessDenied", "Access for one of the specified containers is denied"),
-                404: ("FileUploadContainerNotFound", "One of the specified containers is not found"),
-            }.get(
-                getattr(error, "status", 0), ("FileUploadMiscError", "One of the files could not be uploaded")
-            )
+            code, message = _UPLOAD_FAILURES.get(getattr(error, "status", 0), _OTHER_UPLOAD_FAILURE)
             raise TaskError(code, message, FilePath=str(file)) from None
 
     def _locate(self, url: str) -> tuple[str, str, dict[str, str]]:
         parts = urlsplit(url)
         _, _, container, blob = [*parts.path.split("/", 3), ""][:4]
         return unquote(container), unquote(blob), dict(parse_qsl(parts.query))
-
-    def _authorise(self, query: dict[str, str], container: str, blob: str, permission: str) -> None:
-        if permission not in self._keys.link_permissions(query, container, blob):
-            raise ServiceError(403, "AuthorizationPermissionMismatch", "The link does not permit this.")
 
 
 def _matches(folder: Path, pattern: str, path: str) -> list[tuple[Path, str]]:
