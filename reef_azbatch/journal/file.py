@@ -17,12 +17,12 @@ from reef_azbatch.units import MIB, counted, format_size
 
 log = logging.getLogger(__name__)
 
-MOST_BYTES = 32 * MIB
-MOST_FOLDER_BYTES = 256 * MIB
-MOST_JOURNALS = 500
+MAX_BYTES = 32 * MIB
+MAX_FOLDER_BYTES = 256 * MIB
+MAX_JOURNALS = 500
 # A live driver writes every second.
 LIVE_SECONDS = 60
-MOST_BATCHES_QUEUED = 300
+MAX_BATCHES_QUEUED = 300
 # Each read or write gives up the interpreter's lock, which a busy driver is slow to hand back.
 BUFFER_BYTES = MIB
 
@@ -30,7 +30,7 @@ BUFFER_BYTES = MIB
 class JournalFile:
     """No method blocks or raises. The first trouble costs one warning, and ends the journal."""
 
-    def __init__(self, folder: Callable[[], Path], job_id: str, limit: int = MOST_BYTES) -> None:
+    def __init__(self, folder: Callable[[], Path], job_id: str, limit: int = MAX_BYTES) -> None:
         self._folder = folder
         self._job_id = job_id
         self._limit = limit
@@ -42,7 +42,7 @@ class JournalFile:
         self.thread.start()
 
     def write(self, records: list[Record]) -> None:
-        if self._batches.qsize() > MOST_BATCHES_QUEUED:
+        if self._batches.qsize() > MAX_BATCHES_QUEUED:
             self.give_up("the disk does not keep up")
         if not self._given_up:
             self._batches.put(records)
@@ -134,7 +134,7 @@ class JournalFile:
             partial.unlink(missing_ok=True)
 
 
-def prune(folder: Path, *, room: int, most_bytes: int = MOST_FOLDER_BYTES, most: int = MOST_JOURNALS) -> None:
+def prune(folder: Path, *, room: int, most_bytes: int = MAX_FOLDER_BYTES, most: int = MAX_JOURNALS) -> None:
     """Remove the oldest journals, until one more of `room` bytes fits. Those of live drivers stay."""
     found = []
     for path in (*folder.glob(f"*{SUFFIX}"), *folder.glob(f"*{SUFFIX}.partial")):

@@ -6,7 +6,7 @@ import time
 from reef_azbatch.journal.records import Step
 
 # With more changes than this between two readings, only their mean is kept.
-MOST_EDGES = 8
+MAX_EDGES = 8
 
 
 class Meter:
@@ -72,7 +72,7 @@ class Gauge:
         meters = (self._launches, *self.evaluators.values(), *self._ended)
         self._ended = []
         edges = _union([edges for meter in meters if (edges := meter.take(since))])
-        if len(edges) > MOST_EDGES and now > since:
+        if len(edges) > MAX_EDGES and now > since:
             busy = sum(map(operator.sub, [*edges[1::2], now], edges[::2]))
             start = max(since, edges[0])
             levels = {since: 0.0, start: min(1.0, max(0.0, round(busy / max(now - start, 1e-6), 3)))}

@@ -10,9 +10,9 @@ from reef_azbatch.protocol.contract import STDERR_TAIL_BYTES
 from reef_azbatch.protocol.redaction import SIGNED, redact
 from reef_azbatch.settings import Settings
 
-MOST_CHARACTERS = 4000
+MAX_CHARACTERS = 4000
 # Shorter values, such as "1" or "true", would blot out ordinary words.
-SHORTEST_SECRET = 8
+MIN_SECRET_LENGTH = 8
 # Room for what is left of a signed link whose start was cut off.
 CUT_CHARACTERS = 512
 
@@ -30,7 +30,7 @@ def without_arguments(command: str, error: str) -> tuple[str, str]:
     return name, error
 
 
-class Censor:
+class Redactor:
     def __init__(self, settings: Settings, env: Mapping[bytes, bytes]) -> None:
         keys = (settings.access_key, settings.storage_connection_string, settings.docker_password)
         self._secrets = _spellings([*filter(None, keys), *map(os.fsdecode, env.values())])
@@ -51,8 +51,8 @@ class Censor:
         if cut:
             longest = max([CUT_CHARACTERS, *map(len, secrets)])
             text = "[...]" + text[len(text[:longest].partition("\n")[0]) :]
-        if len(text) > MOST_CHARACTERS:
-            return f"{text[: MOST_CHARACTERS // 8]}\n[...]\n{text[-MOST_CHARACTERS * 7 // 8 :]}"
+        if len(text) > MAX_CHARACTERS:
+            return f"{text[: MAX_CHARACTERS // 8]}\n[...]\n{text[-MAX_CHARACTERS * 7 // 8 :]}"
         return text
 
 
@@ -66,6 +66,6 @@ def _spellings(values: Iterable[str]) -> set[str]:
     return {
         spelling
         for part in parts
-        if len(part) >= SHORTEST_SECRET
+        if len(part) >= MIN_SECRET_LENGTH
         for spelling in (part, repr(part)[1:-1], json.dumps(part)[1:-1], quote(part, "", errors="replace"))
     }

@@ -25,8 +25,8 @@ from reef_azbatch.journal.records import (
 from reef_azbatch.settings import Settings
 
 # More would only make the page slow: a screen has no room to show them.
-MOST_STEPS = 150_000
-LONGEST_HEADER = 65_536
+MAX_STEPS = 150_000
+MAX_HEADER_LENGTH = 65_536
 _DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
@@ -161,16 +161,16 @@ def _date(path: Path) -> float:
     """When it was last written to. A fetched file does not keep that time, so there its start counts."""
     if path.parent.name == SUBMITTED_FOLDER:
         with contextlib.suppress(BadInput), path.open("rb") as raw, _as_text(raw) as file:
-            return _read_header(path, file.readline(LONGEST_HEADER)).time
+            return _read_header(path, file.readline(MAX_HEADER_LENGTH)).time
     return path.stat().st_mtime
 
 
 def read_journal(path: Path) -> Run:
     """Raises BadInput if the file is no journal, or one of a newer format."""
-    loads = Loads(MOST_STEPS)
+    loads = Loads(MAX_STEPS)
     try:
         with path.open("rb") as raw, _as_text(raw) as file:
-            lines = iter(lambda: file.readline(LONGEST_HEADER), "")
+            lines = iter(lambda: file.readline(MAX_HEADER_LENGTH), "")
             run = _read_header(path, next(filter(str.strip, lines), ""))
             for line in filter(str.strip, file):
                 try:

@@ -17,7 +17,7 @@ from reef_azbatch.core.views import NodeState, TaskState
 from reef_azbatch.errors import LaunchCancelled
 from reef_azbatch.journal.file import JournalFile
 from reef_azbatch.journal.meter import Gauge, Meter
-from reef_azbatch.journal.privacy import Censor, program_name, without_arguments
+from reef_azbatch.journal.privacy import Redactor, program_name, without_arguments
 from reef_azbatch.journal.records import FORMAT, MARK, Record, journal_folder
 from reef_azbatch.protocol.contract import MATCHED_NOTHING
 from reef_azbatch.settings import Settings
@@ -25,7 +25,7 @@ from reef_azbatch.settings import Settings
 FLUSH_SECONDS = 1.0
 CLOSE_SECONDS = 5.0
 # Records of these kinds stop at these numbers. The totals go on, and say how many were left out.
-MOST_RECORDS = {"started": 10_000, "exited": 10_000, "failed": 1000, "waiting": 500}
+MAX_RECORDS = {"started": 10_000, "exited": 10_000, "failed": 1000, "waiting": 500}
 # Half of the room for failures is saved for kinds that are still rare.
 RARE = 5
 
@@ -43,7 +43,9 @@ class Launch(Protocol):
     def meter(self) -> Meter | None: ...
 
 
-def _harmless(method: Callable[Concatenate["Journal", P], None]) -> Callable[Concatenate["Journal", P], None]:
+def _never_raises(
+    method: Callable[Concatenate["Journal", P], None],
+) -> Callable[Concatenate["Journal", P], None]:
     """A fault here must not end the job."""
 
     @functools.wraps(method)
@@ -66,7 +68,7 @@ class Journal:
         self._settings = settings
         self._job_id = job_id
         self._placement = placement
-        self._censor = Censor(settings, env)
+        self._redact = Redactor(settings, env)
         self.failure: Exception | None = None  # Why the job ended, if it did so by itself.
         self._file: JournalFile | None = None
         self._origin = self._read_at = time.time()
@@ -82,7 +84,7 @@ class Journal:
         self._nodes: dict[str, bool] = {}  # Those that bill, in the job's own pool, and whether each is spot.
         self._head: str | None = None
 
-    @_harmless
+    @_never_raises
     def open(self) -> None:
         self._ticking = asyncio.create_task(self._tick())
         settings, placement = self._settings, self._placement
@@ -108,7 +110,7 @@ class Journal:
         self._ticking.cancel()
         self._flush()
         if file := self._file:
-            self._add("ended", error=self.failure and self._censor(str(self.failure)))
+            self._add("ended", error=self.failure and self._redact(str(self.failure)))
             file.write(self._records)
             file.close()
             # Not `to_thread`, which is refused while the interpreter exits.
@@ -118,7 +120,7 @@ class Journal:
             if file.thread.is_alive():
                 file.give_up("the disk does not keep up")
 
-    @_harmless
+    @_never_raises
     def note_input(self, happened: inputs.Input) -> None:
         if isinstance(happened, inputs.Requested):
             ids, share = list(happened.container_ids), happened.share
@@ -138,7 +140,7 @@ class Journal:
             self._head = happened.head_node
             self._add("head", node=self._head)
 
-    @_harmless
+    @_never_raises
     def note(self, notice: notices.Notice) -> None:
         match notice:
             case notices.Allocated(id, _, node):
@@ -146,23 +148,23 @@ class Journal:
                 self._change_nodes({node.id: node.spot}, ())
                 self._add("allocated", container=id, node=node.id, spot=node.spot)
             case notices.Waiting(_, count, reason, message):
-                text = self._censor(message)
+                text = self._redact(message)
                 self._add(
                     "waiting", count=count, reason=reason.value, trouble=reason.is_trouble, message=text
                 )
             case notices.EvictionNotice(id, seconds):
                 self._add("eviction_notice", container=id, seconds=round(seconds, 3))
             case notices.Released(id, idle):
-                self._note_last("released", id, idle=idle)
+                self._note_container_end("released", id, idle=idle)
             case notices.AllocationFailed(id, error):
-                self._note_last("allocation_failed", id, message=self._explain(str(error)))
+                self._note_container_end("allocation_failed", id, message=self._shorten(str(error)))
             case notices.Lost(id, cause, message):
                 node_id = self._node_of[id]
-                self._note_last("lost", id, cause=cause.value, message=self._explain(message))
+                self._note_container_end("lost", id, cause=cause.value, message=self._shorten(message))
                 if cause is notices.Cause.PREEMPTED:
                     self._change_nodes({}, [node_id])
 
-    @_harmless
+    @_never_raises
     def note_process(self, notice: notices.ProcessNotice, launch: Launch) -> None:
         if not launch.command:
             return  # It only holds a call's files.
@@ -190,7 +192,7 @@ class Journal:
                 name, text = without_arguments(launch.command[0], str(error))
                 self._note_failure(notice, launch, "could not be started", text, name)
 
-    @_harmless
+    @_never_raises
     def note_lost_outputs(self, notice: notices.Exited, launch: Launch) -> None:
         errors = list(notice.exit.output_errors)
         if not notice.exit.finished_with_zero:
@@ -209,7 +211,7 @@ class Journal:
             name = "evaluator"
         elif name is None:
             name = program_name(launch.command[0])
-        kept, most = self._seen["failed"], MOST_RECORDS["failed"]
+        kept, most = self._seen["failed"], MAX_RECORDS["failed"]
         if kept >= most or (kept >= most // 2 and self._failure_kinds[name, what] >= RARE):
             self._omitted["failed"] += 1
             return
@@ -219,19 +221,17 @@ class Journal:
             container=notice.container_id,
             process=notice.process_id,
             program=name,
-            message=self._censor(what, launch.env),
-            detail=self._censor(detail, launch.env),
+            message=self._redact(what, launch.env),
+            detail=self._redact(detail, launch.env),
         )
 
-    def _explain(self, message: str) -> str:
+    def _shorten(self, message: str) -> str:
         """Thousands of containers may end with the same long message."""
         self._seen["explained"] += 1
-        text = self._censor(message)
-        return (
-            text
-            if self._seen["explained"] <= MOST_RECORDS["failed"] or len(text) <= 120
-            else text[:120] + " [...]"
-        )
+        text = self._redact(message)
+        if self._seen["explained"] <= MAX_RECORDS["failed"] or len(text) <= 120:
+            return text
+        return text[:120] + " [...]"
 
     def _end_process(self, container_id: str, process_id: str) -> None:
         gauge = self._gauges[container_id]
@@ -240,7 +240,7 @@ class Journal:
         gauge.end(process_id)
         self._changing.add(container_id)
 
-    def _note_last(self, kind: str, container_id: str, **fields: Any) -> None:
+    def _note_container_end(self, kind: str, container_id: str, **fields: Any) -> None:
         self._not_seen_running.discard(container_id)
         if gauge := self._gauges.get(container_id):
             for process_id in (*gauge.processes, *gauge.evaluators):
@@ -260,7 +260,7 @@ class Journal:
             self._add("nodes", up=up, down=down)
 
     def _add(self, kind: str, **fields: Any) -> None:
-        if most := MOST_RECORDS.get(kind):
+        if most := MAX_RECORDS.get(kind):
             if self._seen[kind] >= most:
                 self._omitted[kind] += 1
                 return
@@ -277,7 +277,7 @@ class Journal:
             await asyncio.sleep(FLUSH_SECONDS)
             self._flush()
 
-    @_harmless
+    @_never_raises
     def _flush(self) -> None:
         now = time.time()
         self._read_gauges(self._changing, now)

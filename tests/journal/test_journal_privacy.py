@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from reef_azbatch.journal.privacy import Censor, program_name, without_arguments
+from reef_azbatch.journal.privacy import Redactor, program_name, without_arguments
 from reef_azbatch.protocol.contract import STDERR_TAIL_BYTES
 
 KEY = "SECRET+of/the+storage+account00=="
@@ -14,11 +14,11 @@ PASSWORD = "SECRET\\pa'ss\"é"
 PEM = "-----BEGIN-----\nSECRET-line-1\nSECRET-line-2\n-----END-----\n"
 
 
-def censor(text):
+def redact(text):
     settings = SimpleNamespace(access_key=None, docker_password=None)
     settings.storage_connection_string = f"AccountName=mine;AccountKey={KEY}"
     env = {b"PEM": PEM.encode()}
-    return Censor(settings, {b"PASSWORD": PASSWORD.encode(), b"READ": b"SECRET-of-a-file\n"})(text, env)
+    return Redactor(settings, {b"PASSWORD": PASSWORD.encode(), b"READ": b"SECRET-of-a-file\n"})(text, env)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def censor(text):
     ],
 )
 def test_a_secret_is_blotted_out_in_part_or_escaped(printed):
-    text = censor(f"Refused {printed} twice")
+    text = redact(f"Refused {printed} twice")
     assert "SECRET" not in text
     assert (text.split()[0], text.split()[-1]) == ("Refused", "twice")
 
@@ -43,7 +43,7 @@ def test_a_secret_is_blotted_out_in_part_or_escaped(printed):
 @pytest.mark.parametrize("rest", ["\nline", " word"])
 @pytest.mark.parametrize("start", ["CRET-of-a-file", "g=CRET&sp=r"])
 def test_a_secret_that_the_tail_of_stderr_begins_in_is_dropped(start, rest):
-    text = censor((start + rest * 1000)[: STDERR_TAIL_BYTES - 3] + "end")
+    text = redact((start + rest * 1000)[: STDERR_TAIL_BYTES - 3] + "end")
     assert "CRET" not in text
     assert text.count(rest) > 600
     assert text.endswith("end")
