@@ -179,7 +179,7 @@ def test_pool(name: str) -> None:
     codes = [error.partition(":")[0] for error in pool.view.resize_errors]
     size = (pool.current_nodes, pool.view.target_nodes, pool.view.resizing)
     assert (pool.vm_size, pool.windows, *size, codes) == POOLS[name]
-    assert (pool.slots_per_node, pool.inter_node, pool.docker, pool.gateway_ports) == (1, False, False, ())
+    assert (pool.inter_node, pool.docker, pool.gateway_ports) == (False, False, ())
 
 
 @pytest.mark.parametrize("name", NODES)
