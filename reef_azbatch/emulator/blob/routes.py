@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 from aiohttp import web
 
-from reef_azbatch.emulator.blob import wire as blob_wire
+from reef_azbatch.emulator.blob import wire
 from reef_azbatch.emulator.blob.disk import blob_file
 from reef_azbatch.emulator.blob.store import Blob, BlobStore, Container, Extent, contents_of, md5_of, receive
 from reef_azbatch.emulator.common.errors import (
@@ -22,24 +22,24 @@ from reef_azbatch.emulator.common.errors import (
 )
 from reef_azbatch.emulator.common.exchange import (
     FileReply,
+    Listing,
     Version,
     check_conditions,
     read_body,
     requested_range,
 )
-from reef_azbatch.emulator.common.gate import Listing
-from reef_azbatch.emulator.common.signing import SAS_PARAMETERS, STORAGE, BlobKeys, Entra
+from reef_azbatch.emulator.common.signing import SAS_PARAMETERS, STORAGE, BlobKeys, Entra, not_permitted
 
 _XML = {"Content-Type": "application/xml"}
-_MOST_BLOCK_LIST_BYTES = 8 << 20
-_MOST_HASHED_RANGE_BYTES = 4 << 20
-_MOST_APPENDED_BYTES = 100 << 20
-_MOST_NAME_LENGTH = 1024
+_MAX_BLOCK_LIST_BYTES = 8 << 20
+_MAX_HASHED_RANGE_BYTES = 4 << 20
+_MAX_APPENDED_BYTES = 100 << 20
+_MAX_NAME_LENGTH = 1024
 _PAGE_SIZE = 5000
 _COMMON_QUERY = SAS_PARAMETERS | {"restype", "comp", "timeout"}
 _COMMON_HEADERS = ("x-ms-date", "x-ms-version", "x-ms-client-request-id")
 _METADATA = ("x-ms-meta",)  # With no hyphen, as the SDK also sends the whole dict under this name.
-_CONTENT = (*_METADATA, *(f"x-ms-blob-{name.lower()}" for name in blob_wire.CONTENT_HEADERS))
+_CONTENT = (*_METADATA, *(f"x-ms-blob-{name.lower()}" for name in wire.CONTENT_HEADERS))
 _APPEND_CONDITIONS = ("x-ms-blob-condition-appendpos", "x-ms-blob-condition-maxsize")
 _LIST = ("prefix", "marker", "maxresults", "include")
 
@@ -53,7 +53,7 @@ class Operation:
 
 
 # By what the path names, the method, and the `comp` parameter.
-OPERATIONS = {
+BLOB_OPERATIONS = {
     ("account", "GET", "list"): Operation("list_containers", query=_LIST),
     ("account", "POST", "userdelegationkey"): Operation("get_user_delegation_key"),
     ("container", "PUT", ""): Operation("create_container", headers=_METADATA),
@@ -113,7 +113,7 @@ class BlobRoutes:
         for name in map(str.lower, request.headers):
             if name.startswith("x-ms-") and not name.startswith(_COMMON_HEADERS + operation.headers):
                 raise unsupported("Header", name)
-        if len(call.blob) > _MOST_NAME_LENGTH or re.search(r"[\0-\x1f]", call.blob):
+        if len(call.blob) > _MAX_NAME_LENGTH or re.search(r"[\0-\x1f]", call.blob):
             raise ServiceError(400, "InvalidUri", "A blob's name is at most 1024 printable characters.")
         if request.method == "PUT" and request.content_length is None:
             raise ServiceError(411, "MissingContentLengthHeader", "The Content-Length header is missing.")
@@ -126,14 +126,12 @@ class BlobRoutes:
 
     def refusal(self, error: ServiceError) -> web.Response:
         headers = {**_XML, "x-ms-error-code": error.code, **error.headers}
-        return web.Response(status=error.status, body=blob_wire.error(error), headers=headers)
+        return web.Response(status=error.status, body=wire.error(error), headers=headers)
 
     def _authorise(self, call: Call, operation: Operation) -> None:
         if "sig" in call.request.query:
-            granted = self._keys.link_permissions(call.request.query, call.container, call.blob)
-            if not set(granted) & set(operation.permissions):
-                raise _not_permitted()
-            call.may_overwrite = "w" in granted
+            self._keys.check_link(call.request.query, call.container, call.blob, operation.permissions)
+            call.may_overwrite = "w" in call.request.query["sp"]
         elif self._entra.admits(call.request, STORAGE):
             call.has_token = True
         elif "Authorization" in call.request.headers:
@@ -146,9 +144,9 @@ class BlobRoutes:
     async def get_user_delegation_key(self, call: Call) -> web.Response:
         if not call.has_token:
             raise ServiceError(403, "AuthenticationFailed", "Only authentication scheme Bearer is supported.")
-        start, expiry = blob_wire.key_period(await read_body(call.request, _MOST_BLOCK_LIST_BYTES))
+        start, expiry = wire.key_period(await read_body(call.request, _MAX_BLOCK_LIST_BYTES))
         key = self._keys.delegate(start, expiry, call.request.headers.get("x-ms-version", ""))
-        return web.Response(body=blob_wire.delegation_key(key), headers=_XML)
+        return web.Response(body=wire.delegation_key(key), headers=_XML)
 
     # Containers
 
@@ -156,11 +154,11 @@ class BlobRoutes:
         return self._list(call, {}, self._store.containers)
 
     async def create_container(self, call: Call) -> web.Response:
-        container = self._store.create_container(call.container, blob_wire.metadata_in(call.request.headers))
+        container = self._store.create_container(call.container, wire.metadata_in(call.request.headers))
         return web.Response(status=201, headers=container.version.headers(quoted=True))
 
     async def get_container_properties(self, call: Call) -> web.Response:
-        return web.Response(headers=blob_wire.resource_headers(self._store.container(call.container)))
+        return web.Response(headers=wire.resource_headers(self._store.container(call.container)))
 
     async def delete_container(self, call: Call) -> web.Response:
         check_conditions(call.request, self._store.container(call.container).version)
@@ -193,7 +191,7 @@ class BlobRoutes:
         names = sorted(name for name in entries if name >= first)
         shown = [(name, entries[name]) for name in names[:size]]
         marker = quote(names[size], safe="") if len(names) > size else ""
-        body = blob_wire.listing({"ServiceEndpoint": self._url, **about}, query, shown, marker)
+        body = wire.listing({"ServiceEndpoint": self._url, **about}, query, shown, marker)
         reply = Listing(body=body, headers=_XML)
         reply.items_returned = len(shown)
         return reply
@@ -212,12 +210,12 @@ class BlobRoutes:
                 raise invalid_header("Content-Length", str(call.request.content_length))
             with self._store.scratch() as file:
                 file.touch()
-                return self._commit(call, file, blob_wire.properties_in(headers), {}, kind)
+                return self._commit(call, file, wire.properties_in(headers), {}, kind)
         self._writable(call)
         with self._store.scratch() as file:
             md5 = await receive(call.request.content.iter_any(), file, hashed=True)
             _check_md5(call, md5)
-            properties = {"Content-MD5": str(md5), **blob_wire.properties_in(headers)}
+            properties = {"Content-MD5": str(md5), **wire.properties_in(headers)}
             if "x-ms-blob-content-type" not in headers and "Content-Type" in headers:
                 properties["Content-Type"] = headers["Content-Type"]
             reply = self._commit(call, file, properties, {})
@@ -240,21 +238,21 @@ class BlobRoutes:
         return web.Response(status=201, headers={"Content-MD5": md5} if md5 else None)
 
     async def put_block_list(self, call: Call) -> web.Response:
-        body = await read_body(call.request, _MOST_BLOCK_LIST_BYTES)
+        body = await read_body(call.request, _MAX_BLOCK_LIST_BYTES)
         _check_md5(call, md5_of(body))
         container = self._writable(call)
         sources, blocks, offset = [], {}, 0
-        for source, block_id in blob_wire.block_list(body):
+        for source, block_id in wire.block_list(body):
             sources.append(extent := container.find_block(call.blob, source, block_id))
             blocks[block_id] = Extent(blob_file(container.folder, call.blob), offset, extent.size)
             offset += extent.size
         with self._store.scratch() as file:
             await receive(contents_of(sources), file, hashed=False)
-            return self._commit(call, file, blob_wire.properties_in(call.request.headers), blocks)
+            return self._commit(call, file, wire.properties_in(call.request.headers), blocks)
 
     async def append_block(self, call: Call) -> web.Response:
         headers = call.request.headers
-        block = await read_body(call.request, _MOST_APPENDED_BYTES)
+        block = await read_body(call.request, _MAX_APPENDED_BYTES)
         _check_md5(call, md5_of(block))
         blob = self._blob(call)
         blob.require_kind("AppendBlob")
@@ -282,7 +280,7 @@ class BlobRoutes:
         container = self._store.container(call.container)
         existing = container.blobs.get(call.blob)
         if existing and not call.may_overwrite:
-            raise _not_permitted()
+            raise not_permitted()
         if existing and call.request.headers.get("If-None-Match") == "*":
             raise conflict("BlobAlreadyExists", f"The specified blob {call.blob!r} already exists.")
         check_conditions(call.request, existing.version if existing else None)
@@ -299,14 +297,14 @@ class BlobRoutes:
         kind: str = "BlockBlob",
     ) -> web.Response:
         blob = Blob(
-            file, file.stat().st_size, properties, blob_wire.metadata_in(call.request.headers), blocks, kind
+            file, file.stat().st_size, properties, wire.metadata_in(call.request.headers), blocks, kind
         )
         self._writable(call, kind).commit(call.blob, blob)  # Again: another writer may have finished.
         return web.Response(status=201, headers=blob.version.headers(quoted=True))
 
     async def set_blob_metadata(self, call: Call) -> web.Response:
         blob = self._blob(call)
-        blob.metadata, blob.version = blob_wire.metadata_in(call.request.headers), Version()
+        blob.metadata, blob.version = wire.metadata_in(call.request.headers), Version()
         return web.Response(headers=blob.version.headers(quoted=True))
 
     async def delete_blob(self, call: Call) -> web.Response:
@@ -320,7 +318,7 @@ class BlobRoutes:
 
     async def get_blob(self, call: Call) -> web.StreamResponse:
         request, blob = call.request, self._blob(call)
-        headers = blob_wire.blob_headers(blob)
+        headers = wire.blob_headers(blob)
         span = requested_range(
             request, "x-ms-range" if "x-ms-range" in request.headers else "Range", blob.size
         )
@@ -330,7 +328,7 @@ class BlobRoutes:
         if "Content-MD5" in headers:
             headers["x-ms-blob-content-md5"] = headers.pop("Content-MD5")
         if request.headers.get("x-ms-range-get-content-md5", "").lower() == "true":
-            if len(span) > _MOST_HASHED_RANGE_BYTES:
+            if len(span) > _MAX_HASHED_RANGE_BYTES:
                 raise invalid_header("x-ms-range-get-content-md5", "true")
             with blob.file.open("rb") as file:
                 file.seek(span.start)
@@ -339,7 +337,7 @@ class BlobRoutes:
 
     async def get_blob_properties(self, call: Call) -> web.Response:
         blob = self._blob(call)
-        return web.Response(headers={**blob_wire.blob_headers(blob), "Content-Length": str(blob.size)})
+        return web.Response(headers={**wire.blob_headers(blob), "Content-Length": str(blob.size)})
 
     def _blob(self, call: Call) -> Blob:
         blob = self._store.container(call.container).blob(call.blob)
@@ -358,13 +356,9 @@ def _find_operation(call: Call) -> Operation | None:
     restype = "container" if level == "container" else "service" if comp == "userdelegationkey" else None
     if call.request.query.get("restype") != restype:
         return None
-    return OPERATIONS.get((level, call.request.method, comp))
+    return BLOB_OPERATIONS.get((level, call.request.method, comp))
 
 
 def _check_md5(call: Call, actual: str | None) -> None:
     if call.request.headers.get("Content-MD5", actual) != actual:
         raise ServiceError(400, "Md5Mismatch", "The body does not match its Content-MD5 header.")
-
-
-def _not_permitted() -> ServiceError:
-    return ServiceError(403, "AuthorizationPermissionMismatch", "The link does not permit this operation.")

@@ -67,13 +67,13 @@ def _alive(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
 def kill_all(find: Callable[[], list[psutil.Process]]) -> None:
     """Kill what `find` returns until it returns nothing, since a process may fork as it is found."""
     deadline = time.monotonic() + _KILL_TIMEOUT
-    while (victims := find()) and time.monotonic() < deadline:
+    while (targets := find()) and time.monotonic() < deadline:
         # All are stopped first, so that none sees another die and reports it: a machine goes at once.
         for number in (signal.SIGSTOP, signal.SIGKILL):
-            for victim in victims:
+            for target in targets:
                 with contextlib.suppress(psutil.Error):
-                    victim.send_signal(number)
-        while (victims := _alive(victims)) and time.monotonic() < deadline:
+                    target.send_signal(number)
+        while (targets := _alive(targets)) and time.monotonic() < deadline:
             time.sleep(0.001)
 
 
@@ -87,7 +87,7 @@ class Processes:
         self._adopts_orphans = _adopt_orphans()
         self.closed = False
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
-        # Hundreds of tasks can die at once. One SIGCHLD reaps them all, so dropping the rest is no news.
+        # Hundreds of tasks can die at once. One SIGCHLD reaps them all, so the rest can be dropped silently.
         signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
 
     def spawn(
@@ -118,6 +118,19 @@ class Processes:
     def kill(self, origin: Origin) -> None:
         kill_all(lambda: self.find(origin))
 
+    def send_signal(self, origin: Origin, main_pid: int | None, number: int, match: str | None) -> list[int]:
+        """Signal the processes that `Control.signal_task` describes, and return their ids."""
+        found = self.find(origin)
+        if match is None:
+            chosen = [process for process in found if process.pid == main_pid]
+        else:
+            matching = [process for process in found if match in _command_line(process)]
+            chosen = [process for process in matching if process.pid != main_pid] or matching
+        for process in chosen:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+        return [process.pid for process in chosen]
+
     def all(self) -> list[psutil.Process]:
         """Every live process that came from a task."""
         if not self._adopts_orphans:
@@ -144,6 +157,13 @@ class Processes:
                 child.returncode = os.waitstatus_to_exitcode(status)
                 if not self.closed:
                     asyncio.get_running_loop().call_soon(on_exit, child.returncode)
+
+
+def _command_line(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""
 
 
 def _adopt_orphans() -> bool:

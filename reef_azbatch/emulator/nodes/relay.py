@@ -6,7 +6,7 @@ import contextlib
 import ipaddress
 import re
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from reef_azbatch.emulator.common.exchange import reset
 from reef_azbatch.emulator.nodes.model import Timer
@@ -15,7 +15,7 @@ WORKING, REFUSING, SILENT = "working", "refusing", "silent"
 _End = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 # Not held by their relay, which goes with its node while silenced connections must stay open.
-_carriers: set[asyncio.Task[None]] = set()
+_connection_tasks: set[asyncio.Task[None]] = set()
 
 
 @dataclass(eq=False)
@@ -25,30 +25,42 @@ class Tunnel:
     silenced: bool = False  # For good: a middlebox that forgot a connection never remembers it.
 
 
-@dataclass
-class Mode:
-    name: str = WORKING
-    mending: Timer = field(default_factory=Timer)
+class Cuttable:
+    """One relay, or a group of them, whose connections can be cut and mended."""
+
+    def __init__(self) -> None:
+        self.mode = WORKING
+        self._mending = Timer()
+
+    def cut(self, *, silent: bool, seconds: float | None) -> None:
+        self.switch(SILENT if silent else REFUSING)
+        self._mending.set(seconds, self.mend)
+
+    def mend(self) -> None:
+        self.switch(WORKING)
+
+    def switch(self, mode: str) -> None:
+        self._mending.cancel()
+        self.mode = mode
 
 
-class Relay(abc.ABC):
+class Relay(Cuttable, abc.ABC):
     def __init__(self, mode: str, address: tuple[str, int] = ("127.0.0.1", 0)) -> None:
-        self.mode = Mode()
+        super().__init__()
         self._listener = socket.create_server(address)
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
         self._tunnels: set[Tunnel] = set()
-        self._audible = asyncio.Event()
+        self._not_silent = asyncio.Event()
         self.switch(mode)
         asyncio.get_running_loop().add_reader(self._listener, self._accept)
 
     def switch(self, mode: str) -> None:
-        self.mode.mending.cancel()
-        self.mode.name = mode
+        super().switch(mode)
         if mode == SILENT:
-            self._audible.clear()
+            self._not_silent.clear()
         else:
-            self._audible.set()
+            self._not_silent.set()
         for tunnel in self._tunnels:
             if mode == SILENT and tunnel.established:
                 tunnel.silenced = True
@@ -64,9 +76,9 @@ class Relay(abc.ABC):
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
-            carrier = asyncio.create_task(self._carry(self._listener.accept()[0]))
-            _carriers.add(carrier)
-            carrier.add_done_callback(_carriers.discard)
+            task = asyncio.create_task(self._carry(self._listener.accept()[0]))
+            _connection_tasks.add(task)
+            task.add_done_callback(_connection_tasks.discard)
 
     async def _carry(self, connection: socket.socket) -> None:
         source, back = await asyncio.open_connection(sock=connection)
@@ -87,14 +99,14 @@ class Relay(abc.ABC):
     async def connect(self, tunnel: Tunnel, source: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
         """Find the far end of a new connection and `join` them. An OSError resets the connection."""
 
-    async def wait_for_passage(self, back: asyncio.StreamWriter) -> None:
-        await self._audible.wait()
-        if self.mode.name == REFUSING or back.is_closing():
+    async def wait_while_silent(self, back: asyncio.StreamWriter) -> None:
+        await self._not_silent.wait()
+        if self.mode == REFUSING or back.is_closing():
             raise ConnectionRefusedError
 
     async def join(self, tunnel: Tunnel, near: _End, far: _End) -> None:
         tunnel.ends.append(far[1])
-        tunnel.established, tunnel.silenced = True, self.mode.name == SILENT
+        tunnel.established, tunnel.silenced = True, self.mode == SILENT
         await asyncio.gather(_pump(tunnel, near[0], far[1]), _pump(tunnel, far[0], near[1]))
 
 
@@ -119,7 +131,7 @@ def _reset(tunnel: Tunnel) -> None:
 class _Proxy(Relay):
     async def connect(self, tunnel: Tunnel, source: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
         target = _loopback_target(await source.readuntil(b"\r\n\r\n"))
-        await self.wait_for_passage(back)
+        await self.wait_while_silent(back)
         if target is None:
             back.write(b"HTTP/1.1 403 Only CONNECT to a loopback address is allowed\r\n\r\n")
             return
@@ -143,11 +155,13 @@ def _loopback_target(head: bytes) -> tuple[str, int] | None:
         return None  # Any other name would have to be looked up.
 
 
-class Links:
+class Links(Cuttable):
+    """The proxies that carry the nodes' gRPC traffic. A new one starts in the mode of the group."""
+
     def __init__(self, *, enabled: bool) -> None:
+        super().__init__()
         self._enabled = enabled
         self._proxies: dict[str, _Proxy] = {}
-        self._mode = Mode()  # For nodes that come later.
 
     def environment(self, node_id: str) -> dict[str, str]:
         if not self._enabled:
@@ -158,11 +172,11 @@ class Links:
             "no_grpc_proxy": "none.invalid",
         }
 
-    def cut(self, node_id: str | None, *, silent: bool, seconds: float | None) -> None:
-        self._switch(node_id, SILENT if silent else REFUSING).mending.set(seconds, lambda: self.mend(node_id))
-
-    def mend(self, node_id: str | None) -> None:
-        self._switch(node_id, WORKING)
+    def of(self, node_id: str | None) -> Cuttable:
+        """The link of one node, or with None those of all."""
+        if not self._enabled:
+            raise ValueError("Links can be cut and mended only in an emulator started with proxy_links=True.")
+        return self if node_id is None else self._proxy(node_id)
 
     def forget(self, node_id: str) -> None:
         if proxy := self._proxies.pop(node_id, None):
@@ -172,19 +186,12 @@ class Links:
         for node_id in list(self._proxies):
             self.forget(node_id)
 
-    def _switch(self, node_id: str | None, mode: str) -> Mode:
-        if not self._enabled:
-            raise ValueError("Links can be cut and mended only in an emulator started with proxy_links=True.")
-        if node_id is not None:
-            self._proxy(node_id).switch(mode)
-            return self._proxy(node_id).mode
-        self._mode.mending.cancel()
-        self._mode.name = mode
+    def switch(self, mode: str) -> None:
+        super().switch(mode)
         for proxy in self._proxies.values():
             proxy.switch(mode)
-        return self._mode
 
     def _proxy(self, node_id: str) -> _Proxy:
         if node_id not in self._proxies:
-            self._proxies[node_id] = _Proxy(self._mode.name)
+            self._proxies[node_id] = _Proxy(self.mode)
         return self._proxies[node_id]
