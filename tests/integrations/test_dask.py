@@ -190,7 +190,7 @@ def test_nodes_that_build_an_environment_get_the_drivers_dask():
 
 
 def test_importing_it_without_dask_names_the_extra():
-    code = "import sys; sys.modules['distributed'] = None; import reef_azbatch.integrations.dask"
+    code = "import sys; sys.modules['distributed'] = None; from reef_azbatch.integrations.dask import *"
 
     assert (
         "reef-azbatch[dask]"

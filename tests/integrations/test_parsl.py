@@ -226,7 +226,7 @@ def test_nodes_that_install_anything_get_this_version_of_parsl():
 
 
 def test_without_parsl_the_error_names_the_extra():
-    program = "import sys; sys.modules['parsl'] = None; import reef_azbatch.integrations.parsl"
+    program = "import sys; sys.modules['parsl'] = None; from reef_azbatch.integrations.parsl import *"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE)
 
     assert "reef-azbatch[parsl]" in done.stderr

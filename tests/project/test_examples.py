@@ -28,7 +28,7 @@ def test_the_word_count_equals_a_local_count():
 
 @pytest.mark.parametrize("example", sorted(PROJECT.glob("examples/*.py")), ids=lambda example: example.name)
 def test_each_example_is_run_by_a_test(example):
-    tests = "".join(test.read_text() for test in PROJECT.glob("tests/*/*.py"))
+    tests = "".join(test.read_text() for test in PROJECT.glob("tests/**/*.py"))
     run = [other for other in example.parent.glob("*.py") if f'PROJECT / "examples/{other.name}"' in tests]
 
     assert example in run or any(f'"python", "{example.name}"' in other.read_text() for other in run)
