@@ -25,6 +25,8 @@ _BUILDER = (
     "__init__.py",
     "node/__init__.py",
     "node/bootstrap/*.py",
+    "node/cache_entry.py",
+    "node/system/guardian.py",
     "node/system/locks.py",
     "protocol/__init__.py",
     "protocol/redaction.py",

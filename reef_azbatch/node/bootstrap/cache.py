@@ -1,24 +1,22 @@
 """What a node's tasks have built or downloaded, kept by content across jobs.
 
-    <kind>-<key>/    an entry; share-locked by all who use it, and its modification time is its last use
-        lock         held by the one task that is filling it
-        content/     filled in place, since a virtual environment cannot be moved
-        ready        made last and removed first: without it, the content counts for nothing
-        failed       the job and the words of the latest installer that failed
-
-Every lock is an flock, which ends with its holder.
+<kind>-<key>/    a `CacheEntry`
+    content/     filled in place, since a virtual environment cannot be moved
+    ready        made last and removed first: without it, the content counts for nothing
+    failed       the job and the message of the latest installer that failed
 """
 
 import contextlib
-import fcntl
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from reef_azbatch.node.bootstrap.plan import BootstrapFailed
+from reef_azbatch.node.cache_entry import READY_FILE, CacheEntry, by_last_use, evict
 from reef_azbatch.node.system import locks
+from reef_azbatch.node.system.guardian import remove_tree
 
 KEPT_UNUSED = 4  # Of each kind.
 KEPT_SECONDS = 7 * 86400
@@ -41,58 +39,54 @@ class Cache:
 
         `fill` gets an empty folder, and the lock to pass to any child that could outlive this process.
         """
-        entry = self.root / f"{kind}-{key[:20]}"
-        pin = locks.pin_folder(entry)
+        entry = _Entry(self.root / f"{kind}-{key[:20]}", self._job_id)
+        pin = entry.acquire(partial(entry.build, fill))
         os.set_inheritable(pin, True)
         try:
-            if not (entry / "ready").exists():
-                self._fill(entry, fill)
-            os.utime(entry)
-            yield entry / "content"
+            yield entry.content
         finally:
             os.close(pin)
 
     def trim(self, kind: str) -> bool:
-        """Remove unused entries but for the latest few. Return whether any went."""
-        entries = []
-        for entry in self.root.glob(f"{kind}-*"):
-            with contextlib.suppress(FileNotFoundError):
-                entries.append((entry.stat().st_mtime, entry))
+        """Remove unused entries, except for the latest few. Return whether any went."""
         unused, removed = 0, False
-        for used, entry in sorted(entries, reverse=True):
-            with contextlib.suppress(OSError), locks.unless_pinned(entry) as is_unused:
-                unused += is_unused
-                if is_unused and (unused > KEPT_UNUSED or time.time() - used > KEPT_SECONDS):
-                    (entry / "ready").unlink(missing_ok=True)
-                    shutil.rmtree(entry)
-                    removed = True
+        for used, folder in reversed(by_last_use(self.root, f"{kind}-*")):
+            unused += locks.is_unpinned(folder)
+            if unused > KEPT_UNUSED or time.time() - used > KEPT_SECONDS:
+                removed |= evict(folder)
         return removed
 
-    def _fill(self, entry: Path, fill: Callable[[Path, int], None]) -> None:
-        began, content, failed = time.time(), entry / "content", entry / "failed"
-        with (entry / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                if (entry / "ready").exists():
-                    return
-                self._repeat_failure(failed, began)
-                with contextlib.suppress(FileNotFoundError):
-                    shutil.rmtree(content)
-                content.mkdir()
-                try:
-                    fill(content, lock.fileno())
-                except Exception as error:
-                    shutil.rmtree(content, ignore_errors=True)
-                    if isinstance(error, InstallerFailed):
-                        with contextlib.suppress(OSError):
-                            failed.write_text(f"{self._job_id}\n{error}", encoding="utf-8")
-                    raise
-                (entry / "ready").touch()
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)  # A daemon that a build left behind may share it.
 
-    def _repeat_failure(self, failed: Path, began: float) -> None:
-        if failed.exists():
-            job_id, _, words = failed.read_text(encoding="utf-8", errors="replace").partition("\n")
-            if words and failed.stat().st_mtime > began - (FAILURE_SECONDS if job_id == self._job_id else 0):
-                raise InstallerFailed(words)
+class _Entry(CacheEntry):
+    def __init__(self, folder: Path, job_id: str) -> None:
+        super().__init__(folder)
+        self.content = folder / "content"
+        self._failed = folder / "failed"
+        self._job_id = job_id
+        self._began = time.time()
+
+    def is_ready(self) -> bool:
+        return (self.folder / READY_FILE).exists()
+
+    def remove_unfinished(self) -> None:
+        if not self.is_ready():
+            remove_tree(str(self.content))
+
+    def build(self, fill: Callable[[Path, int], None], lock: int) -> None:
+        self._repeat_recent_failure()
+        self.content.mkdir()
+        try:
+            fill(self.content, lock)
+        except InstallerFailed as error:
+            self.remove_unfinished()  # A full disk would have no room for the message.
+            with contextlib.suppress(OSError):
+                self._failed.write_text(f"{self._job_id}\n{error}", encoding="utf-8")
+            raise
+        (self.folder / READY_FILE).touch()
+
+    def _repeat_recent_failure(self) -> None:
+        if self._failed.exists():
+            job_id, _, message = self._failed.read_text(encoding="utf-8", errors="replace").partition("\n")
+            since = self._began - (FAILURE_SECONDS if job_id == self._job_id else 0)
+            if message and self._failed.stat().st_mtime > since:
+                raise InstallerFailed(message)

@@ -1,8 +1,7 @@
 """The node's cache of input files, which all its shims share. Everything here blocks.
 
-    <sha256>-<size>/    an entry; pinned while in use, and its modification time is its last use
-        lock            held by the one thread on the node that is filling the entry
-        partial*        that thread's work in progress
+    <sha256>-<size>/    a `CacheEntry`
+        partial*        the work in progress of whoever is building it
         444, 555, ...   the content, once for each mode that hard links to it need
         tree/           the content unpacked: `files/` and a `manifest`
 
@@ -18,10 +17,11 @@ import re
 import shutil
 import stat
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from reef_azbatch.node.files.storage import Abandoned
+from reef_azbatch.node.cache_entry import LOCK_FILE, CacheEntry, by_last_use, evict
+from reef_azbatch.node.files.storage import Abandoned, Storage
 from reef_azbatch.node.system import locks, remove_tree
 from reef_azbatch.node.system.messages import Explained
 from reef_azbatch.protocol import archive
@@ -51,64 +51,60 @@ class Cache:
 
     def trim(self, limit: int) -> bool:
         """Drop stale downloads, then the least recently used entries. Return whether the rest fits."""
-        entries = []
-        for folder in self._root.glob("*"):
+        sizes = {}
+        for _, folder in by_last_use(self._root, "*"):
             if name := _ENTRY_NAME.fullmatch(folder.name):
                 with contextlib.suppress(OSError):
-                    used = folder.stat().st_mtime_ns
-                    entries.append((used, folder, int(name[1]) * _count_copies(folder)))
-        total = sum(size for _, _, size in entries)
-        for _, folder, size in sorted(entries):
-            if total <= limit:
-                break
-            with contextlib.suppress(OSError), locks.unless_pinned(folder) as unused:
-                if unused:
-                    remove_tree(str(folder))
-                    total -= size
+                    sizes[folder] = int(name[1]) * _count_copies(folder)
+        total = sum(sizes.values())
+        for folder, size in sizes.items():
+            if total > limit and evict(folder):
+                total -= size
         return total <= limit
 
 
-class Entry:
+class Entry(CacheEntry):
     """One input's view of a cache entry."""
 
     def __init__(self, folder: Path, item: Input) -> None:
-        self._folder = folder
+        super().__init__(folder)
         self._item = item
         self._is_archive = item.HasField("archive")
         self._is_tree = item.shared and self._is_archive
         self._linked_mode = item.file.mode & archive.PERMISSION_BITS & ~_WRITE_BITS
         self._is_linked_file = item.shared and not self._is_archive
 
-    def pin(self) -> int:
-        """Keep the entry from eviction until the descriptor is closed, and count this as a use."""
-        descriptor = locks.pin_folder(self._folder)
-        with contextlib.suppress(OSError):
-            os.utime(self._folder)
-        return descriptor
-
     def is_ready(self) -> bool:
         return (self._intact_manifest() if self._is_tree else self._usable_file()) is not None
 
-    def fill(self, download: Callable[[Path], None], abandoned: threading.Event) -> None:
-        """Make the pinned entry ready, unless another shim gets there first."""
-        with self._filling(abandoned):
-            if self.is_ready():
-                return
-            partial = self._folder / "partial"
-            if other_mode := self._any_intact_file():
-                shutil.copyfile(other_mode, partial)
-            else:
-                download(partial)
-            if self._is_tree:
-                self._unpack_tree(partial)
-            else:
-                mode = self._linked_mode if self._is_linked_file else 0o444
-                _seal(partial, mode)
-                partial.replace(self._folder / f"{mode:03o}")
+    def remove_unfinished(self) -> None:
+        _remove_partials(self.folder)
+
+    def fetch(self, storage: Storage, abandoned: threading.Event) -> int:
+        """Make the entry ready, and return its pin."""
+
+        def pause() -> None:
+            if abandoned.wait(0.02):
+                raise Abandoned
+
+        return self.acquire(lambda _lock: self._build(storage, abandoned), pause)
+
+    def _build(self, storage: Storage, abandoned: threading.Event) -> None:
+        partial = self.folder / "partial"
+        if other_mode := self._any_intact_file():
+            shutil.copyfile(other_mode, partial)
+        else:
+            storage.download(self._item, partial, abandoned)
+        if self._is_tree:
+            self._unpack_tree(partial)
+        else:
+            mode = self._linked_mode if self._is_linked_file else 0o444
+            _seal(partial, mode)
+            partial.replace(self.folder / f"{mode:03o}")
 
     def place(self, working_folder: Path, links: Links) -> bool:
         """Put the input in a working folder, and add to `links`. Return False if it must be fetched."""
-        if not self._folder.exists():
+        if not self.folder.exists():
             return False
         pin = self.pin()
         try:
@@ -140,7 +136,7 @@ class Entry:
         manifest = self._intact_manifest()
         if manifest is None:
             return False
-        files = self._folder / "tree" / "files"
+        files = self.folder / "tree" / "files"
         for name, mode, size in manifest:
             if size is None:
                 (folder := working_folder / name).mkdir(exist_ok=True)
@@ -153,30 +149,30 @@ class Entry:
     def _usable_file(self) -> Path | None:
         if not self._is_linked_file:
             return self._any_intact_file()
-        path = self._folder / f"{self._linked_mode:03o}"
+        path = self.folder / f"{self._linked_mode:03o}"
         return path if _is_intact(path, self._linked_mode, self._item.size) else None
 
     def _any_intact_file(self) -> Path | None:
         with contextlib.suppress(FileNotFoundError):
-            for name in filter(str.isdigit, os.listdir(self._folder)):
+            for name in filter(str.isdigit, os.listdir(self.folder)):
                 mode = int(name, 8)
-                if mode & stat.S_IRUSR and _is_intact(self._folder / name, mode, self._item.size):
-                    return self._folder / name
+                if mode & stat.S_IRUSR and _is_intact(self.folder / name, mode, self._item.size):
+                    return self.folder / name
         return None
 
     def _intact_manifest(self) -> _Manifest | None:
         try:
-            manifest: _Manifest = json.loads((self._folder / "tree" / "manifest").read_bytes())
+            manifest: _Manifest = json.loads((self.folder / "tree" / "manifest").read_bytes())
         except (FileNotFoundError, ValueError):
             return None
-        files = self._folder / "tree" / "files"
+        files = self.folder / "tree" / "files"
         intact = all(
             size is None or _is_intact(f"{files}/{name}", mode, size) for name, mode, size in manifest
         )
         return manifest if intact else None
 
     def _unpack_tree(self, tar: Path) -> None:
-        draft = self._folder / "partial-tree"
+        draft = self.folder / "partial-tree"
         files = draft / "files"
         files.mkdir(parents=True)
         with tar.open("rb") as content:
@@ -192,31 +188,19 @@ class Entry:
                     _seal(path, mode)
                 manifest.append((path.removeprefix(f"{files}/"), mode, size))
         (draft / "manifest").write_text(json.dumps(manifest))
-        remove_tree(str(self._folder / "tree"))
-        draft.rename(self._folder / "tree")
-
-    @contextlib.contextmanager
-    def _filling(self, abandoned: threading.Event) -> Iterator[None]:
-        while (lock := locks.try_lock_file(self._folder / "lock")) is None:
-            if abandoned.wait(0.02):
-                raise Abandoned
-        try:
-            _remove_partials(self._folder)
-            yield
-        finally:
-            _remove_partials(self._folder)
-            os.close(lock)
+        remove_tree(str(self.folder / "tree"))
+        draft.rename(self.folder / "tree")
 
 
 def _count_copies(folder: Path) -> int:
     """How many times an entry holds its content, once what a dead shim left in it is gone."""
-    names = set(os.listdir(folder)) - {"lock"}
+    names = set(os.listdir(folder)) - {LOCK_FILE}
     partials = {name for name in names if name.startswith("partial")}
     if partials or not names:
         with locks.unless_pinned(folder) as unused:
             if unused:
                 _remove_partials(folder)
-                names = set(os.listdir(folder)) - {"lock"}
+                names = set(os.listdir(folder)) - {LOCK_FILE}
                 if not names:
                     remove_tree(str(folder))
     return len(names)

@@ -121,7 +121,8 @@ class Inputs:
         fetch = self._fetches.get(key)
         if fetch is None or fetch.pinned.done():
             abandoned = threading.Event()
-            fetch = self._fetches[key] = _Fetch(self._network.run(self._fetch, item, abandoned), abandoned)
+            pinned = self._network.run(self._cache.entry(item).fetch, self._storage, abandoned)
+            fetch = self._fetches[key] = _Fetch(pinned, abandoned)
             fetch.resources.enter_context(self._links.wanted(item.blob))
         fetch.users += 1
         try:
@@ -138,19 +139,6 @@ class Inputs:
                     _unpin(fetch.pinned)
                 else:
                     fetch.pinned.add_done_callback(_unpin)
-
-    def _fetch(self, item: Input, abandoned: threading.Event) -> int:
-        entry = self._cache.entry(item)
-        pin = entry.pin()
-        try:
-            entry.fill(
-                lambda target: self._storage.download(item, target, abandoned),
-                abandoned,
-            )
-        except Exception:
-            os.close(pin)
-            raise
-        return pin
 
 
 def _unpin(pinned: asyncio.Future[int]) -> None:

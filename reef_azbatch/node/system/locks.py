@@ -1,9 +1,9 @@
-"""Locks between the shims of a node. Each is a file descriptor, so it dies with its holders."""
+"""Locks between the tasks of a node. Each is a file descriptor, so it dies with its holders."""
 
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
@@ -22,6 +22,19 @@ def try_lock_file(path: Path) -> int | None:
         return descriptor
     os.close(descriptor)
     return None
+
+
+@contextlib.contextmanager
+def lock_file(path: Path, while_waiting: Callable[[], None] | None = None) -> Iterator[int]:
+    """Hold a file's lock for the block. `while_waiting` pauses between tries, or raises to give up."""
+    with path.open("w") as file:
+        while while_waiting and not _try_lock(file.fileno()):
+            while_waiting()
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield file.fileno()
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # A daemon that a child left behind may share it.
 
 
 def pin_folder(path: Path) -> int:
@@ -48,6 +61,12 @@ def unless_pinned(path: Path) -> Iterator[bool]:
         yield _try_lock(descriptor) and _is_still_at(descriptor, path)
     finally:
         os.close(descriptor)
+
+
+def is_unpinned(path: Path) -> bool:
+    with contextlib.suppress(OSError), unless_pinned(path) as unpinned:
+        return unpinned
+    return False
 
 
 def _try_lock(descriptor: int) -> bool:
