@@ -10,11 +10,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from reef_azbatch.cloud.blobs import Blobs
 from reef_azbatch.environment.local_files import check_total, module_members
-from reef_azbatch.node.bootstrap.plan import Sealed, apply_key
+from reef_azbatch.node.bootstrap.plan import Sealed, apply_key, read_sealed
 from reef_azbatch.settings import Environment, Settings
 from reef_azbatch.storage.content import store_input, upload_archive
 
@@ -39,11 +38,6 @@ class Shipment:
     modules: str | None = None
     lines: Sealed | None = None
 
-    @classmethod
-    def of(cls, values: dict[str, Any]) -> "Shipment":
-        lines: Any = values["lines"] and Sealed(**values["lines"])
-        return cls(**values | {"lines": lines})
-
 
 @dataclass(frozen=True)
 class Handover:
@@ -61,8 +55,8 @@ class Handover:
     def received(cls, settings: Settings) -> "Handover | None":
         if not settings.in_job or VARIABLE not in os.environ:
             return None
-        values = json.loads(os.environ[VARIABLE])
-        return cls(**values | {"shipment": values["shipment"] and Shipment.of(values["shipment"])})
+        values = json.loads(os.environ[VARIABLE], object_hook=read_sealed)
+        return cls(**values | {"shipment": values["shipment"] and Shipment(**values["shipment"])})
 
     def covers_requirements(self, settings: Environment) -> bool:
         return not settings.requirements or fingerprint(settings.requirements) == self.requirements

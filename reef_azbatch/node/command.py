@@ -46,7 +46,7 @@ class Commands:
 
     def build(self, launch: Launch, scratch: Scratch) -> Command:
         argv = list(launch.argv)
-        if not argv or not argv[0]:
+        if not argv[0]:
             raise Explained("The command is empty. Name a program.")
         if any(b"\0" in argument for argument in argv):
             raise Explained("An argument holds a NUL byte. Pass binary data as a file or as the config.")

@@ -58,11 +58,11 @@ def main() -> NoReturn:
 
     # Only now, since gRPC starts threads that a fork would lose.
     gc.disable()  # All that is imported stays, so there is nothing to collect, now or later.
-    from reef_azbatch.node.shim import serve
+    from reef_azbatch.node.shim import Shim, serve
 
     gc.freeze()
     gc.enable()
-    serve(config, gpus.devices, roots, inherited, lifeline)
+    serve(lambda: Shim(config, gpus.devices, roots, inherited, lifeline))
 
 
 def _configure_grpc() -> None:

@@ -14,14 +14,14 @@ from reef_azbatch.node.files.inputs import Inputs
 from reef_azbatch.node.files.links import LinkBook
 from reef_azbatch.node.files.outputs import Outputs
 from reef_azbatch.node.files.saving import keep_saving
+from reef_azbatch.node.files.storage import Storage
 from reef_azbatch.node.memory import MemoryWatch
 from reef_azbatch.node.pipes import Pipes
 from reef_azbatch.node.relay import Relay
 from reef_azbatch.node.scratch import Scratch
 from reef_azbatch.node.system.messages import Explained, describe, is_disk_full, log, presentable
-from reef_azbatch.node.system.signals import signal_name, signal_number
 from reef_azbatch.node.system.threads import Threads
-from reef_azbatch.node.system.trees import Command, Tree, Trees
+from reef_azbatch.node.system.trees import Command, Tree, Trees, signal_name, signal_number
 from reef_azbatch.protocol import shim_pb2
 from reef_azbatch.protocol.shim_pb2 import Exited, Launch, LaunchFailed, Message, Started
 
@@ -39,6 +39,7 @@ class Services:
     trees: Trees
     memory: MemoryWatch
     links: LinkBook
+    storage: Storage
     inputs: Inputs
     outputs: Outputs
     disk: Threads
@@ -111,7 +112,6 @@ class Process:
     async def _start(self) -> Tree | None:
         launch, services = self._launch, self._services
         if not launch.argv:
-            await services.disk.run(self._make_folders)
             await self._stage()
             return None
         command = services.commands.build(launch, self._scratch)
@@ -120,7 +120,6 @@ class Process:
         if launch.eviction_signal and signal_number(launch.eviction_signal) is None:
             raise Explained(f"The node has no signal {launch.eviction_signal!r}. Use one such as SIGUSR1.")
         if launch.inputs:
-            await services.disk.run(self._make_folders)
             await self._stage()
         self._raise_if_stopped()
         try:
@@ -131,6 +130,7 @@ class Process:
             raise
 
     async def _stage(self) -> None:
+        await self._services.disk.run(self._make_folders)
         self._raise_if_stopped()
         self._step = "fetch the input files"
         self._staging = asyncio.create_task(
@@ -222,9 +222,7 @@ class Process:
             if launch.save_blob:
                 stack.enter_context(self._services.links.kept_fresh(launch.save_blob))
                 name = os.fsdecode(launch.save_folder)
-                saving = keep_saving(
-                    self._services.outputs.storage, self._scratch.work, name, launch.save_blob
-                )
+                saving = keep_saving(self._services.storage, self._scratch.work, name, launch.save_blob)
                 stack.callback(asyncio.create_task(saving).cancel)
             yield
 
@@ -240,11 +238,7 @@ class Process:
         work, blob = self._scratch.work, launch.output_blob
         exited.output_errors.extend(await services.inputs.check(work, self._links))
         if patterns:
-            stored, errors = await (
-                services.outputs.store_plain(work, patterns, launch.output_prefix, blob)
-                if launch.output_prefix
-                else services.outputs.store(work, patterns, blob)
-            )
+            stored, errors = await services.outputs.store(work, patterns, blob, launch.output_prefix)
             exited.output_errors.extend(errors)
             if stored is not None:
                 exited.outputs.CopyFrom(stored)

@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import socket
-import termios
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from reef_azbatch.node.system.trees import Command
+from reef_azbatch.node.system.trees import Command, unread_bytes
 from reef_azbatch.protocol.contract import (
     CHANNEL_CHUNK_BYTES,
     CHANNEL_VARIABLE,
@@ -119,9 +117,7 @@ class Relay:
             self._loop.call_later(_REST_SECONDS, self._listen)
 
     def _has_much_to_do(self) -> bool:
-        unread = array("i", [0])
-        fcntl.ioctl(self._tickets_out, termios.FIONREAD, unread)
-        return unread[0] >= _MANY_TICKETS * TICKET_BYTES
+        return unread_bytes(self._tickets_out) >= _MANY_TICKETS * TICKET_BYTES
 
     def _read(self) -> bool:
         try:

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -27,10 +27,9 @@ from reef_azbatch.node.scratch import ScratchRoots
 from reef_azbatch.node.system import kernel
 from reef_azbatch.node.system.guardian import die_of
 from reef_azbatch.node.system.messages import describe, log
-from reef_azbatch.node.system.signals import signal_name
 from reef_azbatch.node.system.startup import Lifeline
 from reef_azbatch.node.system.threads import Threads
-from reef_azbatch.node.system.trees import Trees
+from reef_azbatch.node.system.trees import Trees, signal_name
 from reef_azbatch.protocol.contract import PROTOCOL_VERSION, ShimExit
 from reef_azbatch.protocol.endpoint import Endpoint
 from reef_azbatch.protocol.link import ProtocolError
@@ -53,15 +52,9 @@ class _End:
     leave_farewell: bool = False
 
 
-def serve(
-    config: Config,
-    gpus: Sequence[int],
-    roots: ScratchRoots,
-    inherited: dict[bytes, bytes],
-    lifeline: Lifeline,
-) -> NoReturn:
+def serve(make_shim: Callable[[], "Shim"]) -> NoReturn:
     async def run_and_exit() -> NoReturn:
-        code = await Shim(config, gpus, roots, inherited, lifeline).run()
+        code = await make_shim().run()  # A shim can be made only in a running loop.
         # No orderly exit: it would wait for gRPC's threads and for abandoned transfers.
         if code < 0:
             die_of(-code)
@@ -94,15 +87,16 @@ class Shim:
         self._watchdog = OrphanWatchdog(config, self._connection)
         links = LinkBook(self._send)
         trees = Trees(lifeline)
-        self._storage = Storage(links, patience=config.orphan_timeout)
+        storage = Storage(links, patience=config.orphan_timeout)
         self._services = Services(
             send=self._send,
             commands=Commands(config, gpus, inherited),
             trees=trees,
             memory=MemoryWatch(trees),
             links=links,
-            inputs=Inputs(Cache(config.shared_folder), self._storage, links),
-            outputs=Outputs(self._storage),
+            storage=storage,
+            inputs=Inputs(Cache(config.shared_folder), storage),
+            outputs=Outputs(storage),
             disk=Threads(4),
         )
         self._processes: dict[str, Process] = {}
@@ -265,7 +259,7 @@ class Shim:
 
     def _release(self, grace: float) -> None:
         self._released = True
-        self._storage.hurry()
+        self._services.storage.hurry()
         for process in self._processes.values():
             process.stop(grace)
         self._say_goodbye_if_due()

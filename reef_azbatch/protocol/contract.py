@@ -21,9 +21,6 @@ GRPC_OPTIONS = (
 
 # A shim stops reading a process's pipes while this much of its output is not yet credited.
 OUTPUT_WINDOW_BYTES = 1 << 20
-STDERR_TAIL_BYTES = 4096
-# How an output error ends when the only trouble is that the process wrote no such file.
-MATCHED_NOTHING = "matched nothing."
 # Likewise for each direction of a channel. Its data goes in chunks, so that other messages get a turn.
 CHANNEL_WINDOW_BYTES = 4 << 20
 CHANNEL_CHUNK_BYTES = 256 << 10
@@ -32,6 +29,9 @@ CHANNEL_VARIABLE = "REEF_CHANNEL"
 TICKET_BYTES = 8
 MOST_TICKETS = 500  # What the smallest pipe holds.
 
+STDERR_TAIL_BYTES = 4096
+# How an output error ends when the only trouble is that the process wrote no such file.
+MATCHED_NOTHING = "matched nothing."
 
 MAX_NODES_WITH_INTER_NODE = 100  # Batch's cap on a pool whose nodes reach each other.
 # A pool's inbound endpoints with such a name are ours to use. Pools that we make have one, to this port.

@@ -15,10 +15,6 @@ from reef_azbatch.storage.layout import input_blob
 Members = Iterable[tuple[str, Path | bytes]]
 
 
-class WrongChecksum(ServiceError):
-    pass
-
-
 async def store_input(
     blobs: Blobs, content: IO[bytes] | bytes, measured: tuple[int, str] | None = None
 ) -> str:
@@ -61,7 +57,7 @@ async def upload_archive(
 async def download(blobs: Blobs, blob: Blob, size: int, into: IO[bytes], sha256: str | None = None) -> None:
     found = await blobs.download(blob, size, into.write)
     if sha256 not in (None, found):
-        raise WrongChecksum(f"The checksum of {blob} is not the one that it was stored with.")
+        raise ServiceError(f"The checksum of {blob} is not the one that it was stored with.")
 
 
 async def download_archive(

@@ -22,6 +22,11 @@ class Sealed:
     key: str = field(repr=False)  # Random, and used for this one text.
 
 
+def read_sealed(values: dict[str, Any]) -> dict[str, Any]:
+    """A hook for `json.loads` that restores the field `lines`."""
+    return values | {"lines": Sealed(**values["lines"])} if values.get("lines") else values
+
+
 def apply_key(key: str, data: bytes) -> bytes:
     """Seals, and also opens. A bare node has only the standard library, whose one stream is SHAKE."""
     stream = hashlib.shake_256(bytes.fromhex(key)).digest(len(data))
@@ -57,11 +62,6 @@ class Recipe:
         sealed = self.lines.parcel if self.lines else None
         return [parcel for parcel in (self.package, self.requirements, self.modules, sealed) if parcel]
 
-    @classmethod
-    def of(cls, values: dict[str, Any]) -> "Recipe":
-        lines: Any = values["lines"] and Sealed(**values["lines"])
-        return cls(**values | {"lines": lines})
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -76,6 +76,6 @@ class Plan:
 
     @classmethod
     def loads(cls, text: str) -> "Plan":
-        values: dict[str, Any] = json.loads(text)
-        values |= {name: Recipe.of(values[name]) for name in ("own", "user") if values[name]}
+        values: dict[str, Any] = json.loads(text, object_hook=read_sealed)
+        values |= {name: Recipe(**values[name]) for name in ("own", "user") if values[name]}
         return cls(**values)

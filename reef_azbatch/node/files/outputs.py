@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import IO, cast
 from urllib.parse import quote
 
-from reef_azbatch.node.files.links import LinkBook
 from reef_azbatch.node.files.matching import Selection
-from reef_azbatch.node.files.storage import BLOCK_BYTES, Rejected, Storage
-from reef_azbatch.node.files.uploads import NewBlob, Upload
+from reef_azbatch.node.files.storage import BLOCK_BYTES, NewBlob, Rejected, Storage, Upload
 from reef_azbatch.node.system.messages import Explained, describe, presentable
 from reef_azbatch.node.system.threads import Threads
 from reef_azbatch.protocol import archive
@@ -24,31 +22,35 @@ _PARALLEL_PLAIN_UPLOADS = 8
 
 class Outputs:
     def __init__(self, storage: Storage) -> None:
-        self.storage = storage
-        self._plain = PlainOutputs(storage, storage.links)
+        self._storage = storage
         self._disk = Threads(2)
         self._network = Threads(_PARALLEL_UPLOADS)
+        self._plain_network = Threads(_PARALLEL_PLAIN_UPLOADS)
 
     async def store(
-        self, folder: Path, patterns: Sequence[str], blob: str
+        self, folder: Path, patterns: Sequence[str], blob: str, prefix: str
     ) -> tuple[StoredOutputs | None, list[str]]:
-        """Return what was stored, if anything, and what went wrong."""
-        selection = await self._disk.run(Selection, folder, patterns)
-        stored, problems = await self._store_tar(selection.members, blob)
-        return stored, [presentable(problem) for problem in problems + _abridged(selection.problems)]
+        """Return the tar that was stored as `blob`, if any, and what went wrong.
 
-    async def store_plain(
-        self, folder: Path, patterns: Sequence[str], prefix: str, blob: str
-    ) -> tuple[StoredOutputs | None, list[str]]:
-        """As `store`, but only the files that cannot go below `prefix` go in the tar."""
+        With a `prefix`, files become plain blobs below it, and the tar holds only those that failed.
+        """
         selection = await self._disk.run(Selection, folder, patterns)
-        files = await self._disk.run(lambda: [member for member in selection.members if member[1].is_file()])
+        if prefix:
+            stored, problems = await self._store_plain(selection.members, blob, prefix)
+        else:
+            stored, problems = await self._store_tar(selection.members, blob)
+        return stored, [presentable(problem) for problem in _abridged(problems + selection.problems)]
+
+    async def _store_plain(
+        self, members: list[tuple[str, Path]], blob: str, prefix: str
+    ) -> tuple[StoredOutputs | None, list[str]]:
+        files = await self._disk.run(lambda: [member for member in members if member[1].is_file()])
         stored = None
-        storing = asyncio.ensure_future(self._plain.store(files, prefix))
+        storing = asyncio.ensure_future(self._upload_files(files, prefix))
         try:
             # Each plain blob needs a link from the driver, which may be gone for good. The tar's is at hand.
             while not stored and not (await asyncio.wait([storing], timeout=1))[0]:
-                if self.storage.links.longest_wait() > _DRIVER_AWAY_SECONDS:
+                if self._storage.links.longest_wait() > _DRIVER_AWAY_SECONDS:
                     stored, _ = await self._store_tar(files, blob)
             problems, names = await storing
         finally:
@@ -60,38 +62,27 @@ class Outputs:
             problems += failures
             if stored:
                 problems[0] += " What was not uploaded goes to the results folder instead."
-        return stored, [presentable(problem) for problem in _abridged(problems + selection.problems)]
+        return stored, problems
 
     async def _store_tar(
         self, members: list[tuple[str, Path]], blob: str
     ) -> tuple[StoredOutputs | None, list[str]]:
         try:
-            return await self._network.run(self._upload, members, blob) if members else None, []
+            return await self._network.run(self._upload_tar, members, blob) if members else None, []
         except Explained as error:
             return None, [f"Could not upload the outputs. {error}"]
         except OSError as error:
             return None, [f"Could not read the outputs: {describe(error)}."]
 
-    def _upload(self, members: list[tuple[str, Path]], blob: str) -> StoredOutputs:
-        upload = Upload(self.storage, blob)
+    def _upload_tar(self, members: list[tuple[str, Path]], blob: str) -> StoredOutputs:
+        upload = Upload(self._storage, blob)
         archive.pack(members, cast(IO[bytes], upload))
         upload.commit()
         return StoredOutputs(sha256=upload.digest.hexdigest(), size=upload.size)
 
-
-def _abridged(problems: list[str]) -> list[str]:
-    if len(problems) <= MOST_PROBLEMS:
-        return problems
-    return [*problems[:MOST_PROBLEMS], f"There were {len(problems) - MOST_PROBLEMS} more such problems."]
-
-
-class PlainOutputs:
-    def __init__(self, storage: Storage, links: LinkBook) -> None:
-        self._storage = storage
-        self._links = links
-        self._network = Threads(_PARALLEL_PLAIN_UPLOADS)
-
-    async def store(self, members: Sequence[tuple[str, Path]], prefix: str) -> tuple[list[str], set[str]]:
+    async def _upload_files(
+        self, members: Sequence[tuple[str, Path]], prefix: str
+    ) -> tuple[list[str], set[str]]:
         """Return what went wrong, and the names that were stored."""
         waiting = deque(members)
         problems: list[str] = []
@@ -106,8 +97,8 @@ class PlainOutputs:
                     continue
                 blob = prefix + quote(name, safe="/=")
                 try:
-                    with self._links.wanted(blob):
-                        await self._network.run(self._upload, path, blob)
+                    with self._storage.links.wanted(blob):
+                        await self._plain_network.run(self._upload_file, path, blob)
                     stored.add(name)
                 except Rejected as error:
                     problems.append(f"Could not upload {name!r}. {error}")
@@ -122,9 +113,15 @@ class PlainOutputs:
             fatal[1:] = [f"For that reason, {more} more of the outputs were not uploaded."]
         return fatal + sorted(problems), stored
 
-    def _upload(self, path: Path, blob: str) -> None:
+    def _upload_file(self, path: Path, blob: str) -> None:
         upload = NewBlob(self._storage, blob)
         with path.open("rb") as file:
             while block := file.read(BLOCK_BYTES):
                 upload.write(block)
         upload.commit()
+
+
+def _abridged(problems: list[str]) -> list[str]:
+    if len(problems) <= MOST_PROBLEMS:
+        return problems
+    return [*problems[:MOST_PROBLEMS], f"There were {len(problems) - MOST_PROBLEMS} more such problems."]

@@ -11,8 +11,7 @@ import time
 from pathlib import Path
 from typing import IO, cast
 
-from reef_azbatch.node.files.storage import Storage
-from reef_azbatch.node.files.uploads import Upload
+from reef_azbatch.node.files.storage import Storage, Upload
 from reef_azbatch.node.system.messages import Explained, describe, log
 from reef_azbatch.node.system.process_info import open_for_writing
 from reef_azbatch.node.system.threads import Threads

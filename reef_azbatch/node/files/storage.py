@@ -1,6 +1,7 @@
 """Blob storage over plain HTTP, through signed links. Everything here blocks, so it runs in threads."""
 
 import asyncio
+import base64
 import contextlib
 import random
 import threading
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from reef_azbatch.node.files.links import LinkBook, NoLink
 from reef_azbatch.node.files.web import open_url
@@ -28,7 +30,7 @@ _LONGEST_PAUSE_SECONDS = 5.0
 _FEW_TRIES = 3
 
 
-def new_digest(algorithm: str) -> Any:
+def _new_digest(algorithm: str) -> Any:
     import hashlib  # It loads OpenSSL, which a shim that moves no file can do without.
 
     return hashlib.new(algorithm, usedforsecurity=False)
@@ -41,9 +43,10 @@ class Abandoned(Exception):
 class Rejected(Explained):
     """Storage will not do this with this blob, which says nothing about others."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, code: str) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
 
 
 class _Outage(Exception):
@@ -108,12 +111,12 @@ class Storage:
             try:
                 put(url, query, body, headers)
             except Rejected as error:
-                if error.status != 412 and "BlobAlreadyExists" not in str(error):
+                if error.status != 412 and error.code != "BlobAlreadyExists":
                     raise
                 # An earlier try may have worked, and only its reply been lost.
                 if tries == 1 or _stored_md5(url) != md5:
                     message = f"{blob} already exists, and is left as it is. Choose another outputs_to."
-                    raise Rejected(message, error.status) from None
+                    raise Rejected(message, error.status, error.code) from None
 
         self._persist(blob, attempt, threading.Event())
 
@@ -201,7 +204,7 @@ class _Download:
         return self.size == self._expected and self._checksum in ("", self.digest.hexdigest())
 
     def _start_over(self) -> None:
-        self.digest = new_digest(self._algorithm)
+        self.digest = _new_digest(self._algorithm)
         self.size = 0
         self._file.seek(0)
         self._file.truncate()
@@ -223,6 +226,63 @@ class _Download:
                 self._file.write(chunk)
                 self.digest.update(chunk)
                 self.size += len(chunk)
+
+
+class Upload:
+    """A blob that is written like a file, holding one block in memory at a time."""
+
+    _algorithm = "sha256"
+
+    def __init__(self, storage: Storage, blob: str) -> None:
+        self.digest = _new_digest(self._algorithm)
+        self.size = 0
+        self._storage = storage
+        self._blob = blob
+        self._buffer = bytearray()
+        self._blocks: list[str] = []
+        self._failed = False
+
+    def write(self, data: bytes) -> int:
+        # A tar writer flushes as it unwinds, which must not start the retries all over again.
+        if not self._failed:
+            self.digest.update(data)
+            self.size += len(data)
+            self._buffer += data
+            if len(self._buffer) >= BLOCK_BYTES:
+                self._put_block()
+        return len(data)
+
+    def commit(self) -> None:
+        if not self._blocks:
+            self._finish("", self._buffer)
+            return
+        if self._buffer:
+            self._put_block()
+        blocks = "".join(f"<Latest>{block}</Latest>" for block in self._blocks)
+        listing = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'
+        self._finish("comp=blocklist", listing.encode())
+
+    def _finish(self, query: str, body: bytes | bytearray) -> None:
+        self._storage.put(self._blob, query, body)
+
+    def _put_block(self) -> None:
+        block = base64.b64encode(b"%06d" % len(self._blocks)).decode()
+        try:
+            self._storage.put(self._blob, f"comp=block&blockid={quote(block, safe='')}", self._buffer)
+        except Exception:
+            self._failed = True
+            raise
+        self._blocks.append(block)
+        self._buffer = bytearray()
+
+
+class NewBlob(Upload):
+    """One that never replaces another, and has a Content-MD5 for its readers to check."""
+
+    _algorithm = "md5"
+
+    def _finish(self, query: str, body: bytes | bytearray) -> None:
+        self._storage.create(self._blob, query, body, base64.b64encode(self.digest.digest()).decode())
 
 
 def put(url: str, query: str, body: bytes | bytearray, extra: Mapping[str, str] | None = None) -> None:
@@ -252,7 +312,8 @@ def _request(
         return reply
     # The body is never read, since Azure quotes the signature in it.
     reply.close()
-    cause = f"HTTP {reply.status} {reply.headers.get('x-ms-error-code', '')}".strip()
+    code = reply.headers.get("x-ms-error-code", "")
+    cause = f"HTTP {reply.status} {code}".strip()
     if reply.status in (408, 429) or reply.status >= 500:
         raise _Outage(cause, _retry_after(reply.headers.get("Retry-After", "0")))
     if reply.status in (401, 403):
@@ -260,7 +321,7 @@ def _request(
     remedy = (
         "Check that nothing deletes the job's blobs" if reply.status == 404 else "Check the storage account"
     )
-    raise Rejected(f"Storage answered {cause} for {url.partition('?')[0]}. {remedy}.", reply.status)
+    raise Rejected(f"Storage answered {cause} for {url.partition('?')[0]}. {remedy}.", reply.status, code)
 
 
 def _retry_after(header: str) -> float:

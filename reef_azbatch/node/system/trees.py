@@ -7,12 +7,15 @@ it has ended.
 """
 
 import asyncio
+import fcntl
 import itertools
 import os
 import resource
 import signal
 import subprocess
+import termios
 import time
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -212,6 +215,24 @@ class Trees:
                 tree.ended.set_result(ending)
             elif self._spawning:
                 self._ended_early[pid] = ending
+
+
+def signal_number(name: str) -> int | None:
+    """Signals travel by name, since their numbers differ between systems."""
+    return signal.Signals.__members__.get(name)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def unread_bytes(pipe: int) -> int:
+    count = array("i", [0])
+    fcntl.ioctl(pipe, termios.FIONREAD, count)
+    return count[0]
 
 
 def _spawn(tree: Tree, command: Command, before: Callable[[], None]) -> None:
