@@ -164,7 +164,7 @@ class Bootstrap:
             shipment.lines,
         )
         has_user = role is not Role.GATEWAY
-        links = {parcel: link(parcel) for parcel in (user if has_user else own).parcels}
+        links = {blob: link(blob) for blob in (user if has_user else own).blobs}
         plan = Plan(role.value, own, user if has_user else None, settings.docker_image, links)
         environment = {BootstrapVariable.PLAN: plan.dumps(), BootstrapVariable.VERSION: shipment.python}
         if settings.node_python:
@@ -176,13 +176,15 @@ class Bootstrap:
 def with_report(command: TaskCommand, link: str) -> TaskCommand:
     """The script travels in the task itself, so that it needs no upload, and no Python on the node."""
     lines = [line for line in node_script("report.sh").splitlines() if not line.lstrip().startswith("#")]
-    wrapped = shell("\n".join([*lines, f"run_and_report {shlex.join(_words(command.command_line))}"]))
+    wrapped = shell(
+        "\n".join([*lines, f"run_and_report {shlex.join(_split_command_line(command.command_line))}"])
+    )
     return replace(wrapped, files=command.files).with_environment(
         {**command.environment, "REEF_REPORT_LINK": link}
     )
 
 
-def _words(command_line: str) -> list[str]:
+def _split_command_line(command_line: str) -> list[str]:
     """As Batch splits it: only double quotes are special."""
     lexer = shlex.shlex(command_line, posix=True)
     lexer.whitespace_split, lexer.quotes, lexer.commenters = True, '"', ""

@@ -10,10 +10,10 @@ from reef_azbatch.errors import SettingsError
 from reef_azbatch.storage.folder_contents import Found, Walker
 from reef_azbatch.units import GIB, MIB, format_size
 
-Members = dict[str, Path]  # The name in a parcel, and the source.
+Members = dict[str, Path]  # The name in an archive, and the source.
 
 MAX_FOLDER_BYTES, MAX_FOLDER_FILES = 256 * MIB, 20_000
-MAX_PARCEL_BYTES = 4 * GIB
+MAX_ARCHIVE_BYTES = 4 * GIB
 
 
 def folder_members(folder: Path, name: str, contents: Iterable[Found]) -> Members:
@@ -76,8 +76,8 @@ def module_members(items: Iterable[str], results_dir: Path) -> Members:
 
 
 def check_total(members: Members, setting: str) -> None:
-    if (total := sum(path.stat().st_size for path in members.values())) > MAX_PARCEL_BYTES:
+    if (total := sum(path.stat().st_size for path in members.values())) > MAX_ARCHIVE_BYTES:
         raise SettingsError(
             f"The local files in {setting} come to {format_size(total)}, past the limit of "
-            f"{format_size(MAX_PARCEL_BYTES)}. Take large packages from an index, or use a docker_image."
+            f"{format_size(MAX_ARCHIVE_BYTES)}. Take large packages from an index, or use a docker_image."
         )

@@ -36,7 +36,7 @@ _REMOTE = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Origin:
     """Where a line was written."""
 
     files: tuple[Path, ...] = ()  # Each includes the next. None at all for an item of the setting.
@@ -53,65 +53,65 @@ class _Place:
 
 
 def gather(items: Iterable[str], results_dir: Path) -> dict[str, Path | bytes]:
-    """The contents of the parcel. Raises SettingsError for what could never install."""
-    found = _Gathering(results_dir)
+    """The contents of the archive. Raises SettingsError for what could never install."""
+    found = _Collector(results_dir)
     for item in items:
-        found.add(expand_variables(item), _Place())
+        found.add(expand_variables(item), _Origin())
     check_total(found.members, "requirements")
     found.walker.report("If the project needs one, build a wheel and name that in requirements.")
     texts = {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in found.lines.items()}
     return {**found.members, **texts}
 
 
-class _Gathering:
+class _Collector:
     def __init__(self, results_dir: Path) -> None:
         self.lines: dict[str, list[str]] = {REQUIREMENTS_FILE: [], CONSTRAINTS_FILE: []}
         self.members: Members = {}
         self._shipped: dict[Path, str] = {}
         self.walker = Walker(results_dir)
 
-    def add(self, line: str, place: _Place) -> None:
+    def add(self, line: str, origin: _Origin) -> None:
         if not line.startswith("-"):
-            self._add_requirement(line, place)
+            self._add_requirement(line, origin)
             return
         position = 0
         while position < len(line):
             if not (match := _OPTION.match(line, position)):
-                raise place.error(line, "which is not an option of a requirements file. Correct it.")
-            self._add_option(_SHORT.get(match[1], match[1]), match[2].strip("\"'"), place)
+                raise origin.error(line, "which is not an option of a requirements file. Correct it.")
+            self._add_option(_SHORT.get(match[1], match[1]), match[2].strip("\"'"), origin)
             position = match.end()
 
-    def _add_option(self, option: str, value: str, place: _Place) -> None:
+    def _add_option(self, option: str, value: str, origin: _Origin) -> None:
         if option not in (*_FLAGS, *_VALUED):
-            raise place.error(option, "an option that nodes do not support. Remove it.")
+            raise origin.error(option, "an option that nodes do not support. Remove it.")
         if bool(value) != (option in _VALUED):
-            raise place.error(option, "which takes no value." if value else "which needs a value after it.")
+            raise origin.error(option, "which takes no value." if value else "which needs a value after it.")
         local = not _REMOTE.match(value) and not value.startswith("${")
         if option == "--editable":
-            self._add_requirement(value, place)  # A node has a copy, so there is nothing to edit.
+            self._add_requirement(value, origin)  # A node has a copy, so there is nothing to edit.
         elif option in ("--requirement", "--constraint") and local:
-            into = CONSTRAINTS_FILE if option == "--constraint" else place.into
-            self._add_file(_find(value, place, [place.folder, Path.cwd()]), replace(place, into=into))
+            into = CONSTRAINTS_FILE if option == "--constraint" else origin.into
+            self._add_file(_find(value, origin, [origin.folder, Path.cwd()]), replace(origin, into=into))
         elif option == "--find-links" and local:
-            self._add_links(_find(value, place, [place.folder, Path.cwd()]), place)
+            self._add_links(_find(value, origin, [origin.folder, Path.cwd()]), origin)
         elif option.endswith("index-url") and local:
-            raise place.error(option, "with no URL that a node could reach. For a folder, use --find-links.")
+            raise origin.error(option, "with no URL that a node could reach. For a folder, use --find-links.")
         else:
             self.lines[REQUIREMENTS_FILE].append(f"{option} {value}".strip())
 
-    def _add_file(self, file: Path, place: _Place) -> None:
-        if file in place.files:
-            raise place.error(file.name, "which includes this file in turn. Remove one of the two lines.")
+    def _add_file(self, file: Path, origin: _Origin) -> None:
+        if file in origin.files:
+            raise origin.error(file.name, "which includes this file in turn. Remove one of the two lines.")
         if file.suffix in (".toml", ".lock", ".yml", ".yaml", ".py") or not file.is_file():
-            raise place.error(
+            raise origin.error(
                 str(file),
                 "which is not in pip's requirements format. Export it as that, or name a project's folder. "
                 "Python files go in the setting modules.",
             )
         for number, line in logical_lines(file):
-            self.add(line, _Place((*place.files, file), number, place.into))
+            self.add(line, _Origin((*origin.files, file), number, origin.into))
 
-    def _add_requirement(self, line: str, place: _Place) -> None:
+    def _add_requirement(self, line: str, origin: _Origin) -> None:
         parts = _LINE.fullmatch(line)
         assert parts  # Every part may be empty.
         name, target, extras, marker, options = (part or "" for part in parts.groups())
@@ -119,55 +119,57 @@ class _Gathering:
         if named and canonicalize_name(named[named.lastindex or 0]) == NAME:
             return  # `pip freeze` lists it, but the driver's own copy is installed anyway.
         if _REMOTE.match(target) or "${" in target:
-            self.lines[place.into].append(line)
-        elif name or _is_path(target, place):
+            self.lines[origin.into].append(line)
+        elif name or _is_path(target, origin):
             # pip reads these from the current folder; people also expect them beside the file.
-            folders = sorted([Path.cwd(), place.folder], key=lambda at: not _is_project(at / target))
-            self._add_path(_find(target, place, folders), name, extras + marker + options, place)
+            folders = sorted([Path.cwd(), origin.folder], key=lambda at: not _is_project(at / target))
+            self._add_path(_find(target, origin, folders), name, extras + marker + options, origin)
         else:
             try:
                 Requirement(target + extras + marker)
             except InvalidRequirement:
-                raise place.error(
+                raise origin.error(
                     line,
                     "which is neither a requirement nor a path. Write one at a time, such as numpy==2.1, "
                     "'numpy>=2,<3' or ./my-project.",
                 ) from None
-            self.lines[place.into].append(line)
+            self.lines[origin.into].append(line)
 
-    def _add_path(self, path: Path, name: str, rest: str, place: _Place) -> None:
+    def _add_path(self, path: Path, name: str, rest: str, origin: _Origin) -> None:
         if path.name in ("pyproject.toml", "setup.py"):
             path = path.parent
         if path == ROOT.parent.resolve() and is_checkout():
             return
         if _is_project(path) or (path.is_file() and path.name.endswith(_ARCHIVES)):
-            self.lines[place.into].append(f"{name}{self._ship(path)}{rest.replace(';', ' ;', 1)}")
+            self.lines[origin.into].append(f"{name}{self._ship(path)}{rest.replace(';', ' ;', 1)}")
         elif path.is_dir():
-            self._add_wheels(path, place)
-        elif place.files:
-            raise place.error(path.name, "which is no wheel or project. To include a file, put -r before it.")
+            self._add_wheels(path, origin)
+        elif origin.files:
+            raise origin.error(
+                path.name, "which is no wheel or project. To include a file, put -r before it."
+            )
         else:
-            self._add_file(path, place)
+            self._add_file(path, origin)
 
-    def _add_wheels(self, folder: Path, place: _Place) -> None:
+    def _add_wheels(self, folder: Path, origin: _Origin) -> None:
         by_name = defaultdict(list)
         for wheel in self._archives(folder, ".whl"):
             by_name[canonicalize_name(wheel.name.partition("-")[0])].append(wheel)
         if not by_name:
-            raise place.error(
+            raise origin.error(
                 str(folder),
                 "a folder with no pyproject.toml, setup.py or wheels. A plain package goes in the setting "
                 "modules.",
             )
-        shipped = self._add_links(folder, place)
+        shipped = self._add_links(folder, origin)
         for name, wheels in by_name.items():
             if name != NAME:
                 # Among several versions or platforms, the installer chooses.
-                self.lines[place.into].append(name if wheels[1:] else f"{shipped}/{wheels[0].name}")
+                self.lines[origin.into].append(name if wheels[1:] else f"{shipped}/{wheels[0].name}")
 
-    def _add_links(self, folder: Path, place: _Place) -> str:
+    def _add_links(self, folder: Path, origin: _Origin) -> str:
         if not folder.is_dir():
-            raise place.error(str(folder), "where --find-links needs a folder or a URL.")
+            raise origin.error(str(folder), "where --find-links needs a folder or a URL.")
         name = f"local/links-{len(self.lines[REQUIREMENTS_FILE])}"
         files = {f"{name}/{file.name}": file for file in self._archives(folder, *_ARCHIVES)}
         if files:
@@ -194,7 +196,7 @@ def _is_project(path: Path) -> bool:
     return os.path.isfile(path / "pyproject.toml") or os.path.isfile(path / "setup.py")
 
 
-def _is_path(target: str, place: _Place) -> bool:
+def _is_path(target: str, origin: _Origin) -> bool:
     if (
         target.startswith((".", "~", "file:"))
         or re.search(r"[/\\]", target)
@@ -203,12 +205,12 @@ def _is_path(target: str, place: _Place) -> bool:
         return True
     # In a file, as for pip, a bare word is a package whatever lies in the folder.
     path = Path(target)
-    if place.files or not target or not os.path.exists(path):
+    if origin.files or not target or not os.path.exists(path):
         return False
     return path.is_file() or _is_project(path) or any(path.glob("*.whl"))
 
 
-def _find(target: str, place: _Place, folders: list[Path]) -> Path:
+def _find(target: str, origin: _Origin, folders: list[Path]) -> Path:
     text = url2pathname(urlsplit(target).path) if target.startswith("file:") else target.partition("#egg=")[0]
     for folder in folders:
         for spelling in (text, text.replace("\\", "/")):
@@ -217,7 +219,7 @@ def _find(target: str, place: _Place, folders: list[Path]) -> Path:
     remedy = "Check the path, and the current folder."
     if target.startswith("file:"):
         remedy = "If `pip freeze` wrote it, write the file again with `pip list --format=freeze`."
-    raise place.error(target, f"but there is no such file or folder. {remedy}")
+    raise origin.error(target, f"but there is no such file or folder. {remedy}")
 
 
 def logical_lines(file: Path) -> Iterator[tuple[int, str]]:

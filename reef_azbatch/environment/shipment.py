@@ -99,13 +99,13 @@ async def ship(settings: Environment, results_dir: Path, blobs: Blobs, handover:
 
 
 async def _with_requirements(shipment: Shipment, files: dict[str, Path | bytes], blobs: Blobs) -> Shipment:
-    """Any part of a URL may be a password, and a parcel outlasts its job. So lines with one are sealed."""
+    """Any part of a URL may be a password, and a blob outlasts its job. So lines with one are sealed."""
     texts = {name: content.decode() for name, content in files.items() if isinstance(content, bytes)}
     lines = None
     if any("://" in text for text in texts.values()):
         plain, key = json.dumps(texts).encode(), secrets.token_hex(32)
-        parcel = await store_input(blobs, apply_key(key, plain))
-        lines = Sealed(hashlib.sha256(plain).hexdigest(), parcel, key)
+        blob = await store_input(blobs, apply_key(key, plain))
+        lines = Sealed(hashlib.sha256(plain).hexdigest(), blob, key)
         files = {name: source for name, source in files.items() if name not in texts}
     return replace(shipment, requirements=await _store_archive(blobs, files), lines=lines)
 

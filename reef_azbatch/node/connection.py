@@ -27,14 +27,14 @@ _HEARTBEAT_UNTIL_TOLD_SECONDS = 30.0
 _LONGEST_BACKOFF_SECONDS = 2.0
 _QUICK_REDIALS = 3
 _TICKS_PER_BEAT = 100
-_MOST_PATIENCE = 8
+_LARGEST_TIMEOUT_FACTOR = 8
 _TIMEOUT_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 5.0
 _LONGEST_ADDRESS_BYTES = 300
 
 
 class Dismissed(Exception):
-    """The driver wants no more of this shim."""
+    """The driver has refused this shim for good."""
 
 
 class _Silence(Exception):
@@ -51,8 +51,8 @@ class Connection:
         on_message: Callable[[Message], None],
     ) -> None:
         self.address = config.driver
-        self.greeted = False  # Whether the current stream has been.
-        self.welcomed = False
+        self.greeted = False  # Whether the driver has answered on the current stream.
+        self.welcomed = False  # Whether it ever has.
         self.last_heard = time.monotonic()
         self.heartbeat_seconds = min(_HEARTBEAT_UNTIL_TOLD_SECONDS, config.connect_timeout / 2)
         # Why the last stream failed; None if it only went unanswered.
@@ -87,8 +87,8 @@ class Connection:
     @property
     def _answer_seconds(self) -> float:
         # It grows, since a swamped driver, or a huge frame on a slow network, must get through in the end.
-        patience = min(max(1, self._silences - _QUICK_REDIALS + 2), _MOST_PATIENCE)
-        return max(1.0, self.heartbeat_seconds * 2 / 3) * patience
+        factor = min(max(1, self._silences - _QUICK_REDIALS + 2), _LARGEST_TIMEOUT_FACTOR)
+        return max(1.0, self.heartbeat_seconds * 2 / 3) * factor
 
     async def _attach(self) -> None:
         async with self._open_channel() as channel:
@@ -202,9 +202,9 @@ async def follow_gateway(connection: Connection, link: Callable[[], str]) -> NoR
         if not connection.greeted:
             # If storage is in trouble too, the last known address is the best there is.
             with contextlib.suppress(Exception):
-                connection.address = await thread.run(_read, link()) or connection.address
+                connection.address = await thread.run(_read_address, link()) or connection.address
 
 
-def _read(url: str) -> str:
+def _read_address(url: str) -> str:
     with open_url("GET", url, {}, timeout=_TIMEOUT_SECONDS) as reply:
         return reply.read(_LONGEST_ADDRESS_BYTES).decode() if reply.status == 200 else ""

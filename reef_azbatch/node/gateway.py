@@ -61,7 +61,7 @@ class _Server(asyncssh.SSHServer):
 
 
 async def _serve() -> tuple[ShimExit, str]:
-    patience = float(os.environ[GatewayVariable.PATIENCE])
+    timeout = float(os.environ[GatewayVariable.PATIENCE])
     ports = os.environ[GatewayVariable.PORTS]
     drivers = _Drivers()
     for port in ports.split(","):
@@ -81,7 +81,7 @@ async def _serve() -> tuple[ShimExit, str]:
                 x509_trusted_certs=None,
                 reuse_address=True,
                 login_timeout=30,
-                keepalive_interval=min(15.0, patience / 4),
+                keepalive_interval=min(15.0, timeout / 4),
                 keepalive_count_max=3,
             )
             break
@@ -93,10 +93,10 @@ async def _serve() -> tuple[ShimExit, str]:
             f"The gateway's port ({ports}) is taken on this node, most likely by another job's gateway. "
             "Wait for that job, use another pool, or give the pool more inbound endpoints."
         )
-    while (left := patience - drivers.away_for()) > 0:
+    while (left := timeout - drivers.away_for()) > 0:
         await asyncio.sleep(left)
     return ShimExit.ORPHANED, (
-        f"No driver was connected to the gateway for {patience:g} s, so it ended the job. If the driver was "
+        f"No driver was connected to the gateway for {timeout:g} s, so it ended the job. If the driver was "
         "running, check that its network lets connections out to the pool's inbound endpoint."
     )
 

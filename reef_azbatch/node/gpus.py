@@ -25,8 +25,8 @@ def claim_gpus(config: Config) -> GpuClaim:
             f"The container needs {config.gpus} GPUs, but node {config.node_id} has {config.node_gpus}. "
             "Request fewer, or use a pool with larger nodes."
         )
-    patience = min(LONGEST_WAIT_SECONDS, config.connect_timeout)
-    deadline = time.monotonic() + patience
+    timeout = min(LONGEST_WAIT_SECONDS, config.connect_timeout)
+    deadline = time.monotonic() + timeout
     while True:
         claim = _take_free_devices(config)
         if len(claim.devices) == config.gpus:
@@ -36,7 +36,7 @@ def claim_gpus(config: Config) -> GpuClaim:
         if time.monotonic() > deadline:
             raise Misconfigured(
                 f"The container needs {config.gpus} of the {config.node_gpus} GPUs on node {config.node_id}, "
-                f"but after {patience:g} s only {len(claim.devices)} were free. "
+                f"but after {timeout:g} s only {len(claim.devices)} were free. "
                 "Check that all jobs on this pool agree on the size of its nodes."
             )
         # At random, so that two shims do not keep taking half each.

@@ -49,7 +49,7 @@ def main() -> NoReturn:
 
     for name in [name for name in os.environ if name.startswith(ShimVariable.PREFIX)]:
         del os.environ[name]
-    lifeline = startup.fork_guardian(
+    guardian_socket = startup.fork_guardian(
         scratch=[roots.work, roots.temporary], locks=[*gpus.locks, roots.lock], secret=config.token
     )
     inherited = dict(os.environb)
@@ -62,13 +62,13 @@ def main() -> NoReturn:
 
     gc.freeze()
     gc.enable()
-    serve(lambda: Shim(config, gpus.devices, roots, inherited, lifeline))
+    serve(lambda: Shim(config, gpus.devices, roots, inherited, guardian_socket))
 
 
 def _configure_grpc() -> None:
     # Children exec at once, and gRPC's fork handlers only slow them down or break them.
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-    # The driver quotes the end of stderr, which should be our own last word.
+    # The driver quotes the end of stderr, which should be our own message.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Without this, gRPC would let `no_proxy` overrule `grpc_proxy`.
     os.environ.setdefault("no_grpc_proxy", "none.invalid")

@@ -14,13 +14,13 @@ from reef_azbatch.node.system.trees import Tree, Trees
 
 _PERIOD_SECONDS = 0.2
 # Measuring a huge tree is slow, and should not take more than this share of a core.
-_MOST_DUTY = 0.1
+_LARGEST_CPU_SHARE = 0.1
 # A sample of a program that is still loading says nothing about its peak.
 _YOUNGEST_SECONDS = 0.1
 
 
 @dataclass
-class _Account:
+class _Watched:
     on_excess: Callable[[str], None]
     peak: int = 0
 
@@ -30,19 +30,19 @@ class MemoryWatch:
         self.limit = 0
         self._trees = trees
         self._thread = Threads(1)
-        self._accounts: dict[Tree, _Account] = {}
+        self._watched: dict[Tree, _Watched] = {}
         self._in_use = asyncio.Event()
 
     def add(self, tree: Tree, on_excess: Callable[[str], None]) -> None:
-        self._accounts[tree] = _Account(on_excess)
+        self._watched[tree] = _Watched(on_excess)
         self._in_use.set()
 
     def remove(self, tree: Tree) -> int:
         """Return the tree's highest sample, or 0 if it was never sampled."""
-        account = self._accounts.pop(tree)
-        if not self._accounts:
+        watched = self._watched.pop(tree)
+        if not self._watched:
             self._in_use.clear()
-        return account.peak
+        return watched.peak
 
     async def run(self) -> NoReturn:
         pause = _PERIOD_SECONDS
@@ -56,32 +56,34 @@ class MemoryWatch:
                     await self._kill_largest(usage)
             except OSError as error:
                 log(f"Could not sample memory: {describe(error)}.")
-            pause = min(max(_PERIOD_SECONDS, (time.monotonic() - began) / _MOST_DUTY), 10 * _PERIOD_SECONDS)
+            pause = min(
+                max(_PERIOD_SECONDS, (time.monotonic() - began) / _LARGEST_CPU_SHARE), 10 * _PERIOD_SECONDS
+            )
 
     async def _sample(self) -> dict[Tree, int] | None:
         """Record peaks. Return each tree's usage if together they are over the limit."""
         census = await self._trees.census()
         resident = {tree: sum(member.resident for member in members) for tree, members in census.items()}
-        suspect = 0 < self.limit < sum(resident.values())
+        may_be_over = 0 < self.limit < sum(resident.values())
         usage = {}
         for tree, members in census.items():
-            account = self._accounts.get(tree)
-            if account is None:
+            watched = self._watched.get(tree)
+            if watched is None:
                 continue
             peak = max(member.resident for member in members)
             # Resident sizes count shared pages many times, but are far cheaper than the true figure.
-            if suspect or (len(members) > 1 and resident[tree] > account.peak):
+            if may_be_over or (len(members) > 1 and resident[tree] > watched.peak):
                 usage[tree] = await self._thread.run(_measure, members)
                 peak = max(peak, usage[tree])
-            if suspect or time.monotonic() - tree.started > _YOUNGEST_SECONDS:
-                account.peak = max(account.peak, peak)
-        usage = {tree: size for tree, size in usage.items() if tree in self._accounts}
-        return usage if suspect and sum(usage.values()) > self.limit else None
+            if may_be_over or time.monotonic() - tree.started > _YOUNGEST_SECONDS:
+                watched.peak = max(watched.peak, peak)
+        usage = {tree: size for tree, size in usage.items() if tree in self._watched}
+        return usage if may_be_over and sum(usage.values()) > self.limit else None
 
     async def _kill_largest(self, usage: dict[Tree, int]) -> None:
         tree = max(usage, key=usage.__getitem__)
         total = f" and the container {mebibytes(sum(usage.values()))} in all" if len(usage) > 1 else ""
-        self._accounts[tree].on_excess(
+        self._watched[tree].on_excess(
             f"The process and its children were using {mebibytes(usage[tree])} of memory{total}, "
             f"over the container's limit of {mebibytes(self.limit)}. Request more memory."
         )

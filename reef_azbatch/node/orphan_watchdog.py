@@ -1,4 +1,4 @@
-"""Decides when a driver that says nothing is to be given up."""
+"""Decides when the shim gives up on a silent driver."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ class OrphanWatchdog:
         self._connection = connection
         self._seen_listening = False
 
-    async def until_hopeless(self) -> tuple[ShimExit, str]:
+    async def wait_for_timeout(self) -> tuple[ShimExit, str]:
         connection = self._connection
         not_before = 0.0
         while True:
@@ -35,11 +35,11 @@ class OrphanWatchdog:
             if now < not_before:
                 continue
             heard = connection.last_heard
-            verdict = await self._judge(now - heard)
-            if verdict is not None and connection.last_heard == heard:
-                return verdict
+            ending = await self._check_timeouts(now - heard)
+            if ending is not None and connection.last_heard == heard:
+                return ending
 
-    async def _judge(self, silence: float) -> tuple[ShimExit, str] | None:
+    async def _check_timeouts(self, silence: float) -> tuple[ShimExit, str] | None:
         config, connection = self._config, self._connection
         if not connection.welcomed:
             if silence < config.connect_timeout:

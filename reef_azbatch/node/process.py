@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from reef_azbatch.node.command import Commands, check_line_endings, explain_refusal
-from reef_azbatch.node.files.cache import Links
+from reef_azbatch.node.files.cache import HardLinks
 from reef_azbatch.node.files.inputs import Inputs
-from reef_azbatch.node.files.links import LinkBook
+from reef_azbatch.node.files.links import SignedLinks
 from reef_azbatch.node.files.outputs import Outputs
 from reef_azbatch.node.files.saving import keep_saving
 from reef_azbatch.node.files.storage import Storage
@@ -38,7 +38,7 @@ class Services:
     commands: Commands
     trees: Trees
     memory: MemoryWatch
-    links: LinkBook
+    links: SignedLinks
     storage: Storage
     inputs: Inputs
     outputs: Outputs
@@ -57,7 +57,7 @@ class Process:
         self._exited = Exited(process_id=launch.process_id)
         self._step = "start the process"
         self._staging: asyncio.Task[None] | None = None
-        self._links: Links = {}
+        self._hard_links: HardLinks = {}
         self._tree: Tree | None = None
         self._pipes: Pipes | None = None
         self.relay = Relay(launch.process_id, services.send) if launch.channel else None
@@ -87,7 +87,7 @@ class Process:
             self._pipes.credit(size)
 
     async def run(self) -> Message:
-        """See the launch through, and return its last message. Only the shim's own end cancels this."""
+        """Run the launch, and return its last message. Only the shim's own end cancels this."""
         launch, services = self._launch, self._services
         # Asked for now, so that the outputs can be stored even while the driver is away.
         wants_link = bool(launch.output_patterns and launch.output_blob)
@@ -134,7 +134,7 @@ class Process:
         self._raise_if_stopped()
         self._step = "fetch the input files"
         self._staging = asyncio.create_task(
-            self._services.inputs.stage(self._launch.inputs, self._scratch.work, self._links)
+            self._services.inputs.stage(self._launch.inputs, self._scratch.work, self._hard_links)
         )
         try:
             await asyncio.wait([self._staging])
@@ -236,7 +236,7 @@ class Process:
             exited.reason, exited.detail = shim_pb2.END_REASON_DISK_FULL, evidence
         patterns = [os.fsdecode(pattern) for pattern in launch.output_patterns]
         work, blob = self._scratch.work, launch.output_blob
-        exited.output_errors.extend(await services.inputs.check(work, self._links))
+        exited.output_errors.extend(await services.inputs.check(work, self._hard_links))
         if patterns:
             stored, errors = await services.outputs.store(work, patterns, blob, launch.output_prefix)
             exited.output_errors.extend(errors)

@@ -75,7 +75,7 @@ class Relay:
         self._send(Message(recalled=Recalled(process_id=self._process_id, tickets=taken)))
 
     def close(self) -> None:
-        """The process is gone: pass on its last words, and say which work it began last."""
+        """The process is gone: pass on its remaining data, and say which work it began last."""
         if self._is_open:
             for _ in range(_MOST_FINAL_READS):
                 if not self._read():

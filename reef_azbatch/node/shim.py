@@ -15,9 +15,9 @@ from reef_azbatch.node.command import Commands
 from reef_azbatch.node.config import Config
 from reef_azbatch.node.connection import Connection, Dismissed, follow_gateway
 from reef_azbatch.node.eviction import EvictionWatch, metadata_url
-from reef_azbatch.node.files.cache import Cache
+from reef_azbatch.node.files.cache import InputCache
 from reef_azbatch.node.files.inputs import Inputs
-from reef_azbatch.node.files.links import LinkBook
+from reef_azbatch.node.files.links import SignedLinks
 from reef_azbatch.node.files.outputs import Outputs
 from reef_azbatch.node.files.storage import Storage, put
 from reef_azbatch.node.memory import MemoryWatch
@@ -27,7 +27,7 @@ from reef_azbatch.node.scratch import ScratchRoots
 from reef_azbatch.node.system import kernel
 from reef_azbatch.node.system.guardian import die_of
 from reef_azbatch.node.system.messages import describe, log
-from reef_azbatch.node.system.startup import Lifeline
+from reef_azbatch.node.system.startup import GuardianSocket
 from reef_azbatch.node.system.threads import Threads
 from reef_azbatch.node.system.trees import Trees, signal_name
 from reef_azbatch.protocol.contract import PROTOCOL_VERSION, ShimExit
@@ -70,11 +70,11 @@ class Shim:
         gpus: Sequence[int],
         roots: ScratchRoots,
         inherited: dict[bytes, bytes],
-        lifeline: Lifeline,
+        guardian_socket: GuardianSocket,
     ) -> None:
         self._config = config
         self._roots = roots
-        self._lifeline = lifeline
+        self._guardian_socket = guardian_socket
         self._endpoint = Endpoint()
         online = Online(
             protocol_version=PROTOCOL_VERSION,
@@ -85,9 +85,9 @@ class Shim:
         )
         self._connection = Connection(config, self._endpoint, online, self._on_welcome, self._on_message)
         self._watchdog = OrphanWatchdog(config, self._connection)
-        links = LinkBook(self._send)
-        trees = Trees(lifeline)
-        storage = Storage(links, patience=config.orphan_timeout)
+        links = SignedLinks(self._send)
+        trees = Trees(guardian_socket)
+        storage = Storage(links, retry_timeout=config.orphan_timeout)
         self._services = Services(
             send=self._send,
             commands=Commands(config, gpus, inherited),
@@ -95,7 +95,7 @@ class Shim:
             memory=MemoryWatch(trees),
             links=links,
             storage=storage,
-            inputs=Inputs(Cache(config.shared_folder), storage),
+            inputs=Inputs(InputCache(config.shared_folder), storage),
             outputs=Outputs(storage),
             disk=Threads(4),
         )
@@ -111,12 +111,12 @@ class Shim:
 
     async def run(self) -> int:
         """Return the exit code, with every process dead and its files removed."""
-        self._lifeline.watch(self._on_signal, self._on_guardian_death)
+        self._guardian_socket.watch(self._on_signal, self._on_guardian_death)
         self._start(self._stay_connected())
         self._start(self._watch_for_orphaning())
         self._start(self._services.memory.run())
         self._start(self._remove_abandoned_scratch())
-        self._start(self._stay_small())
+        self._start(self._return_free_memory())
         if self._config.locator:
             self._start(follow_gateway(self._connection, self._locator_link))
         self._watch_for_eviction()
@@ -177,14 +177,14 @@ class Shim:
             self._finish(_End(ShimExit.MISCONFIGURED, reason))
 
     async def _watch_for_orphaning(self) -> None:
-        code, reason = await self._watchdog.until_hopeless()
+        code, reason = await self._watchdog.wait_for_timeout()
         self._finish(_End(code, reason, _SHORT_GRACE_SECONDS, leave_farewell=True))
 
     async def _remove_abandoned_scratch(self) -> None:
         with contextlib.suppress(OSError):
             await self._services.disk.run(self._roots.remove_abandoned)
 
-    async def _stay_small(self) -> None:
+    async def _return_free_memory(self) -> None:
         while True:
             await asyncio.sleep(_TRIM_SECONDS)
             kernel.return_free_memory()
@@ -250,16 +250,16 @@ class Shim:
             process.stop(0)
         if self._eviction_stands:
             process.warn_of_eviction()
-        self._start(self._see_through(launch.process_id, process))
+        self._start(self._run_process(launch.process_id, process))
 
-    async def _see_through(self, process_id: str, process: Process) -> None:
+    async def _run_process(self, process_id: str, process: Process) -> None:
         self._send(await process.run())
         del self._processes[process_id]
         self._say_goodbye_if_due()
 
     def _release(self, grace: float) -> None:
         self._released = True
-        self._services.storage.hurry()
+        self._services.storage.shorten_retries()
         for process in self._processes.values():
             process.stop(grace)
         self._say_goodbye_if_due()

@@ -54,7 +54,7 @@ class Link:
         return frame
 
     def unacknowledged(self) -> Frame:
-        """Everything that the peer may not have, for delivery by some other road."""
+        """Everything that the peer may not have, for delivery through storage."""
         return Frame(first=self._acknowledged, messages=[*self._in_flight, *self._queued])
 
     def receive(self, frame: Frame) -> Sequence[Message]:

@@ -30,11 +30,11 @@ log = logging.getLogger(__name__)
 # It marks a job's results folder, and holds the version of that folder's format.
 FORMAT_FILE = ".reef-format"
 SWEEP_FOLDER, SWEEP_LOCK = ".sweep", "lock"  # They mark a map's results folder.
-MOST_NAMES_SAID = 8
+MOST_NAMES_REPORTED = 8
 
 
 class Reason(Enum):
-    """Why something is left out, in the order of telling. Litter is not told."""
+    """Why something is left out, in the order in which it is reported. Litter is not reported."""
 
     SECRET = "may hold secrets"
     VERSION_CONTROL = "version control"
@@ -126,13 +126,13 @@ class Walker:
             if why is reason and os.path.abspath(path) not in shipped
         ]
         groups: dict[Reason, list[str]] = {}
-        for reason, path in told[:MOST_NAMES_SAID]:
+        for reason, path in told[:MOST_NAMES_REPORTED]:
             groups.setdefault(reason, []).append(_shown(path))
         parts = [f"{', '.join(names)} ({reason.value})" for reason, names in groups.items()]
-        if len(told) > MOST_NAMES_SAID:
-            parts.append(f"and {len(told) - MOST_NAMES_SAID:,} more")
+        if len(told) > MOST_NAMES_REPORTED:
+            parts.append(f"and {len(told) - MOST_NAMES_REPORTED:,} more")
         if parts:
-            _say_once(f"Not shipped: {'; '.join(parts)}. {remedy}", os.getcwd())
+            _warn_once(f"Not shipped: {'; '.join(parts)}. {remedy}", os.getcwd())
 
     def _is_collected(self, folder: Path) -> bool:
         return any(
@@ -173,10 +173,12 @@ class Walker:
                 continue
             reason = None
             if not whole:
-                reason = _judge(path, status) or (_judge_target(path, status, top) if is_link else None)
+                reason = _reason_to_omit(path, status) or (
+                    _reason_to_omit_link(path, status, top) if is_link else None
+                )
             if not reason and level.ignore:
-                reason = _judge_code(path, is_folder, level.ignore, () if level.prefix else built)
-            if reason := reason or self._judge_place(path, status, is_link, levels):
+                reason = _reason_to_omit_code(path, is_folder, level.ignore, () if level.prefix else built)
+            if reason := reason or self._reason_to_omit_special(path, status, is_link, levels):
                 if reason is not Reason.LITTER:
                     self._left_out[path] = reason
                 continue
@@ -195,7 +197,7 @@ class Walker:
                 levels.append(_Level(path, f"{found.name}/", names, inside))
             yield found
 
-    def _judge_place(
+    def _reason_to_omit_special(
         self, path: Path, status: os.stat_result, is_link: bool, levels: list[_Level]
     ) -> Reason | None:
         if not stat.S_ISDIR(status.st_mode):
@@ -216,7 +218,9 @@ def is_left_out(name: str, folder: Path = Path()) -> bool:
     for part in PurePosixPath(name).parts:
         path /= part
         status = _status(path)
-        if _judge(path, status) or (status and path.is_symlink() and _judge_target(path, status, folder)):
+        if _reason_to_omit(path, status) or (
+            status and path.is_symlink() and _reason_to_omit_link(path, status, folder)
+        ):
             return True
     return False
 
@@ -225,7 +229,7 @@ def holds_a_sweep(folder: Path) -> bool:
     return os.path.exists(folder / SWEEP_FOLDER / SWEEP_LOCK)
 
 
-def _judge(path: Path, status: os.stat_result | None) -> Reason | None:
+def _reason_to_omit(path: Path, status: os.stat_result | None) -> Reason | None:
     name, is_folder = path.name, status is not None and stat.S_ISDIR(status.st_mode)
     if _LITTER.match(name):
         return Reason.LITTER
@@ -240,7 +244,7 @@ def _judge(path: Path, status: os.stat_result | None) -> Reason | None:
     return Reason.SECRET if status and _holds_settings(path, status) else None
 
 
-def _judge_target(link: Path, status: os.stat_result, top: Path) -> Reason | None:
+def _reason_to_omit_link(link: Path, status: os.stat_result, top: Path) -> Reason | None:
     """A link is judged as each place that it leads to, and by the folders that hold those."""
     if stat.S_ISLNK(status.st_mode):
         return None  # It leads nowhere.
@@ -248,7 +252,7 @@ def _judge_target(link: Path, status: os.stat_result, top: Path) -> Reason | Non
     while link.is_symlink():
         target = link.parent / os.readlink(link)
         link = target.resolve() if target.name == ".." else target.parent.resolve() / target.name
-        if (reason := _judge(link, status)) and reason is not Reason.LITTER:
+        if (reason := _reason_to_omit(link, status)) and reason is not Reason.LITTER:
             return reason
         if "/.git/annex/objects/" in link.as_posix():
             continue  # git-annex and DataLad keep the user's data there.
@@ -262,7 +266,9 @@ def _judge_target(link: Path, status: os.stat_result, top: Path) -> Reason | Non
     return None
 
 
-def _judge_code(path: Path, is_folder: bool, ignore: "GitIgnore", built: Collection[str]) -> Reason | None:
+def _reason_to_omit_code(
+    path: Path, is_folder: bool, ignore: "GitIgnore", built: Collection[str]
+) -> Reason | None:
     if _LITTER_IN_CODE.match(name := path.name):
         return Reason.LITTER
     if name in _ENVIRONMENTS_IN_CODE:
@@ -317,5 +323,5 @@ def _shown(path: Path) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _say_once(message: str, current_folder: str) -> None:
+def _warn_once(message: str, current_folder: str) -> None:
     log.warning("%s", message)

@@ -87,8 +87,8 @@ class GitIgnore:
         return bool(rest) and self.enter(folder / name).ignores_below(folder / name, rest)
 
     def _matches(self, name: str) -> bool:
-        verdicts = (bool(line.ignores) for line in self._lines if line.matches(self._path + name, name))
-        return self._only_tracked or next(verdicts, False)
+        results = (bool(line.ignores) for line in self._lines if line.matches(self._path + name, name))
+        return self._only_tracked or next(results, False)
 
     def _with(self, *files: Path) -> "GitIgnore":
         added = [line for file in files for line in _read(file, self._path)]

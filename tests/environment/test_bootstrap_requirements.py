@@ -95,7 +95,7 @@ def test_a_senseless_line_is_named_without_its_password(line, words):
 
 def test_size_limits_name_the_culprit(monkeypatch):
     monkeypatch.setattr(local_files, "MAX_FOLDER_BYTES", 5000)
-    monkeypatch.setattr(local_files, "MAX_PARCEL_BYTES", 100)
+    monkeypatch.setattr(local_files, "MAX_ARCHIVE_BYTES", 100)
     write("app/data/big.csv", "x" * 5001)
 
     with pytest.raises(SettingsError, match="'data'"):

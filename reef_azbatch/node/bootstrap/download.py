@@ -1,4 +1,4 @@
-"""Fetches a parcel from storage. No message here holds its link."""
+"""Fetches a blob from storage. No message here holds its link."""
 
 import hashlib
 import http.client

@@ -9,7 +9,7 @@ from reef_azbatch.node.bootstrap.plan import START_SCRIPT
 from reef_azbatch.protocol.redaction import redact
 
 # With our own sentence, this fits in the 4 KB that the driver quotes.
-WORDS_BYTES = 3400
+_EXCERPT_BYTES = 3400
 _DEFAULT_INDEX = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 # uv reads none of pip's variables. Each has its uv variable, and what separates the items there.
 _FROM_PIP = {
@@ -27,7 +27,7 @@ class Installer:
         self._own_cache = str(cache_root / "downloads")
         found = subprocess.run(["/bin/sh", START_SCRIPT, "uv"], capture_output=True, check=False)
         if found.returncode:
-            raise InstallerFailed(_words(found.stderr))
+            raise InstallerFailed(_excerpt(found.stderr))
         self._uv = os.path.abspath(os.fsdecode(found.stdout))
         # A package's build has no business with the task's tokens and links.
         inherited = {
@@ -82,13 +82,13 @@ class Installer:
             check=False,
         )
         if run.returncode:
-            words = _words(run.stdout) or f"uv ended with code {run.returncode}. The node may lack memory."
-            raise InstallerFailed(f"{words}\n{failure}")
+            text = _excerpt(run.stdout) or f"uv ended with code {run.returncode}. The node may lack memory."
+            raise InstallerFailed(f"{text}\n{failure}")
 
 
-def _words(output: bytes) -> str:
+def _excerpt(output: bytes) -> str:
     """uv names the package first and the cause last, with perhaps a compiler's pages between."""
-    words = redact(output.decode(errors="replace")).strip().encode()
-    if len(words) > WORDS_BYTES:
-        words = words[: WORDS_BYTES // 4] + b"\n[...]\n" + words[-WORDS_BYTES * 3 // 4 :]
-    return words.decode(errors="ignore")
+    text = redact(output.decode(errors="replace")).strip().encode()
+    if len(text) > _EXCERPT_BYTES:
+        text = text[: _EXCERPT_BYTES // 4] + b"\n[...]\n" + text[-_EXCERPT_BYTES * 3 // 4 :]
+    return text.decode(errors="ignore")

@@ -23,7 +23,7 @@ from reef_azbatch.node.bootstrap.plan import (
 )
 from reef_azbatch.protocol.contract import ShimExit
 
-ENVIRONMENT, PARCEL = "env", "parcel"
+ENVIRONMENT, DOWNLOAD = "env", "parcel"  # The kinds of cache entry, as their folders are named.
 _OURS_FAILED = (
     "The node could not install what reef-azbatch needs. Check that it can reach a package index, or use "
     "a docker_image that has everything, with bootstrap = false."
@@ -73,7 +73,7 @@ class Environments:
         from reef_azbatch.node.bootstrap.installer import Installer
 
         installer = Installer(self._cache.root, lock)
-        self._cache.trim(PARCEL)
+        self._cache.trim(DOWNLOAD)
         if self._cache.trim(ENVIRONMENT):
             installer.forget_downloads()
         installer.create(folder, self._base)
@@ -108,16 +108,16 @@ class Environments:
     def _unseal(self, sealed: Sealed, into: Path) -> None:
         from reef_azbatch.node.bootstrap.download import download
 
-        download(self._plan.links[sealed.parcel], sealed.parcel, file := into.with_name("sealed"))
+        download(self._plan.links[sealed.blob], sealed.blob, file := into.with_name("sealed"))
         for name, text in json.loads(apply_key(sealed.key, file.read_bytes())).items():
             (into / name).write_text(text, encoding="utf-8")
 
-    def _unpack(self, parcel: str, into: Path) -> None:
+    def _unpack(self, blob: str, into: Path) -> None:
         from reef_azbatch.node.bootstrap.download import download
         from reef_azbatch.protocol import archive
 
         def fetch(folder: Path, _lock: int) -> None:
-            download(self._plan.links[parcel], parcel, folder / "tar")
+            download(self._plan.links[blob], blob, folder / "tar")
 
-        with self._cache.use(PARCEL, parcel, fetch) as folder, (folder / "tar").open("rb") as tar:
+        with self._cache.use(DOWNLOAD, blob, fetch) as folder, (folder / "tar").open("rb") as tar:
             archive.unpack(tar, into)

@@ -1,4 +1,4 @@
-"""What the driver tells a task to build and run. Batch shows it, so the user's words stay in parcels."""
+"""What the driver tells a task to build and run. Batch shows it, so the user's text stays in blobs."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from typing import Any
 
 # Under the task's working folder.
 START_SCRIPT, BUILDER = "reef-bootstrap.sh", "reef-bootstrap.pyz"
-# In a parcel of requirements.
+# In a blob of requirements.
 REQUIREMENTS_FILE, CONSTRAINTS_FILE = "requirements.txt", "constraints.txt"
 USER_PYTHON = "REEF_USER_PYTHON"  # The interpreter of the user's environment.
 USER_PATH = "REEF_USER_PATH"  # Where no environment is built, the folder of the user's modules.
@@ -15,10 +15,10 @@ USER_PATH = "REEF_USER_PATH"  # Where no environment is built, the folder of the
 
 @dataclass(frozen=True)
 class Sealed:
-    """Its repr is the same for the same text, so that a later job finds the environment built."""
+    """An encrypted text. The same text has the same repr, so that a later job finds the environment built."""
 
     checksum: str  # Of the text itself.
-    parcel: str = field(repr=False)
+    blob: str = field(repr=False)
     key: str = field(repr=False)  # Random, and used for this one text.
 
 
@@ -28,7 +28,7 @@ def read_sealed(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def apply_key(key: str, data: bytes) -> bytes:
-    """Seals, and also opens. A bare node has only the standard library, whose one stream is SHAKE."""
+    """Encrypt or decrypt. A bare node has only the standard library, whose one key stream is SHAKE."""
     stream = hashlib.shake_256(bytes.fromhex(key)).digest(len(data))
     return (int.from_bytes(data, "big") ^ int.from_bytes(stream, "big")).to_bytes(len(data), "big")
 
@@ -43,24 +43,24 @@ class BootstrapVariable:
 
 
 class BootstrapFailed(Exception):
-    """The message is the task's last word."""
+    """The task prints the message to stderr and exits."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """An environment. A parcel is a tar in storage, named by its SHA-256."""
+    """What an environment is built from. Each blob is named by its SHA-256."""
 
-    package: str  # The parcel with the wheel of this package.
+    package: str  # The blob with the wheel of this package.
     pins: list[str]
     limits: list[str] = field(default_factory=list)  # What the user's requirements must stay within.
-    requirements: str | None = None  # A parcel.
-    modules: str | None = None  # A parcel.
+    requirements: str | None = None  # A blob.
+    modules: str | None = None  # A blob.
     lines: Sealed | None = None  # The two files of requirements, if they may hold a password.
 
     @property
-    def parcels(self) -> list[str]:
-        sealed = self.lines.parcel if self.lines else None
-        return [parcel for parcel in (self.package, self.requirements, self.modules, sealed) if parcel]
+    def blobs(self) -> list[str]:
+        sealed = self.lines.blob if self.lines else None
+        return [blob for blob in (self.package, self.requirements, self.modules, sealed) if blob]
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Plan:
     own: Recipe
     user: Recipe | None
     image: str | None  # Docker images share a node's folders, but cannot share what was built in them.
-    links: dict[str, str] = field(repr=False)  # By parcel.
+    links: dict[str, str] = field(repr=False)  # By blob.
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

@@ -33,10 +33,10 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{64}-(\d+)")
 
 # A name, a mode, and a size unless it is a folder.
 _Manifest = list[tuple[str, int, int | None]]
-Links = dict[str, int]  # The path of each link into the cache, and its inode.
+HardLinks = dict[str, int]  # The path of each link into the cache, and its inode.
 
 
-class Cache:
+class InputCache:
     def __init__(self, shared_folder: Path) -> None:
         # For each user, since one cannot link to another's files or evict them.
         self._root = shared_folder / f"reef-azbatch-cache-v1-{locks.user_id()}"
@@ -99,22 +99,22 @@ class Entry(CacheEntry):
             self._unpack_tree(partial)
         else:
             mode = self._linked_mode if self._is_linked_file else 0o444
-            _seal(partial, mode)
+            _make_read_only(partial, mode)
             partial.replace(self.folder / f"{mode:03o}")
 
-    def place(self, working_folder: Path, links: Links) -> bool:
-        """Put the input in a working folder, and add to `links`. Return False if it must be fetched."""
+    def place(self, working_folder: Path, hard_links: HardLinks) -> bool:
+        """Put the input in a working folder, and add to `hard_links`. Return False if it must be fetched."""
         if not self.folder.exists():
             return False
         pin = self.pin()
         try:
-            return (self._place_tree if self._is_tree else self._place_file)(working_folder, links)
+            return (self._place_tree if self._is_tree else self._place_file)(working_folder, hard_links)
         except FileNotFoundError:
             return False  # Another shim found it spoiled, and is replacing it.
         finally:
             os.close(pin)
 
-    def _place_file(self, working_folder: Path, links: Links) -> bool:
+    def _place_file(self, working_folder: Path, hard_links: HardLinks) -> bool:
         source = self._usable_file()
         if source is None:
             return False
@@ -125,14 +125,14 @@ class Entry(CacheEntry):
         target = archive.contained(working_folder, self._item.file.path)
         target.parent.mkdir(parents=True, exist_ok=True)
         if self._item.shared:
-            _link(str(source), str(target), links)
+            _link(str(source), str(target), hard_links)
         else:
             target.unlink(missing_ok=True)  # It may be a link into the cache.
             shutil.copyfile(source, target)
             target.chmod(self._item.file.mode & archive.PERMISSION_BITS)
         return True
 
-    def _place_tree(self, working_folder: Path, links: Links) -> bool:
+    def _place_tree(self, working_folder: Path, hard_links: HardLinks) -> bool:
         manifest = self._intact_manifest()
         if manifest is None:
             return False
@@ -143,7 +143,7 @@ class Entry(CacheEntry):
                 folder.chmod(mode)
             else:
                 # A Path costs more than the link.
-                _link(f"{files}/{name}", f"{working_folder}/{name}", links)
+                _link(f"{files}/{name}", f"{working_folder}/{name}", hard_links)
         return True
 
     def _usable_file(self) -> Path | None:
@@ -185,7 +185,7 @@ class Entry(CacheEntry):
                 mode, size = stat.S_IMODE(status.st_mode), None
                 if not stat.S_ISDIR(status.st_mode):
                     mode, size = mode & ~_WRITE_BITS, status.st_size
-                    _seal(path, mode)
+                    _make_read_only(path, mode)
                 manifest.append((path.removeprefix(f"{files}/"), mode, size))
         (draft / "manifest").write_text(json.dumps(manifest))
         remove_tree(str(self.folder / "tree"))
@@ -211,7 +211,7 @@ def _remove_partials(folder: Path) -> None:
         remove_tree(str(partial))
 
 
-def _seal(path: Path | str, mode: int) -> None:
+def _make_read_only(path: Path | str, mode: int) -> None:
     os.chmod(path, mode)
     os.utime(path, ns=(_STAMP_NS, _STAMP_NS))
 
@@ -224,22 +224,22 @@ def _is_intact(path: Path | str, mode: int, size: int) -> bool:
     return (status.st_mode, status.st_size, status.st_mtime_ns) == (stat.S_IFREG | mode, size, _STAMP_NS)
 
 
-def written_to(links: Links) -> Iterator[str]:
+def written_to(hard_links: HardLinks) -> Iterator[str]:
     """The links whose content any process has changed. One that was replaced or removed harms nobody."""
-    for path, inode in links.items():
+    for path, inode in hard_links.items():
         with contextlib.suppress(OSError):
             status = os.lstat(path)
             if status.st_ino == inode and status.st_mtime_ns != _STAMP_NS:
                 yield path
 
 
-def _link(source: str, target: str, links: Links) -> None:
+def _link(source: str, target: str, hard_links: HardLinks) -> None:
     try:
         os.link(source, target)
-        links[target] = os.lstat(target).st_ino
+        hard_links[target] = os.lstat(target).st_ino
     except FileExistsError:
         os.unlink(target)
-        _link(source, target, links)
+        _link(source, target, hard_links)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EMLINK, errno.EPERM, errno.ENOTSUP):
             raise

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reef_azbatch.node.files.cache import Cache, Links, written_to
+from reef_azbatch.node.files.cache import HardLinks, InputCache, written_to
 from reef_azbatch.node.files.storage import Storage
 from reef_azbatch.node.system.messages import Explained, presentable
-from reef_azbatch.node.system.threads import Threads, to_the_end
+from reef_azbatch.node.system.threads import Threads, finish_before_cancel
 from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.protocol.shim_pb2 import Input
 
 _PARALLEL_DOWNLOADS = 8
 # Each input of a round holds a descriptor until it is placed.
-_INPUTS_A_ROUND = 64
-_MOST_FRUITLESS_ROUNDS = 3
+_INPUTS_PER_ROUND = 64
+_MOST_STALLED_ROUNDS = 3
 # Making room reads the whole cache, too slow to repeat for every round of a prefix of small blobs.
 _BYTES_BETWEEN_TRIMS = 64 << 20
 
@@ -34,7 +34,7 @@ class _Fetch:
 
 
 class Inputs:
-    def __init__(self, cache: Cache, storage: Storage) -> None:
+    def __init__(self, cache: InputCache, storage: Storage) -> None:
         self.cache_limit = 0
         self._cache = cache
         self._storage = storage
@@ -43,23 +43,23 @@ class Inputs:
         self._fetches: dict[tuple[str, bool, bool, int], _Fetch] = {}
         self._may_be_over_limit = False
 
-    async def stage(self, inputs: Sequence[Input], folder: Path, links: Links) -> None:
+    async def stage(self, inputs: Sequence[Input], folder: Path, links: HardLinks) -> None:
         """Place the inputs in order. Once cancelled, this returns when nothing writes to the folder."""
         try:
             remaining = await self._place(inputs, folder, links)
-            fruitless, untrimmed = 0, _BYTES_BETWEEN_TRIMS
+            stalled, untrimmed = 0, _BYTES_BETWEEN_TRIMS
             while remaining:
-                untrimmed += sum(item.size for item in remaining[:_INPUTS_A_ROUND])
+                untrimmed += sum(item.size for item in remaining[:_INPUTS_PER_ROUND])
                 if trim := untrimmed >= _BYTES_BETWEEN_TRIMS:
                     untrimmed = 0
-                missing = await self._disk.run(self._make_room, remaining[:_INPUTS_A_ROUND], trim)
+                missing = await self._disk.run(self._make_room, remaining[:_INPUTS_PER_ROUND], trim)
                 before = len(remaining)
                 with contextlib.ExitStack() as fetches:
                     pins = [fetches.enter_context(self._fetching(item)) for item in missing]
                     await asyncio.gather(*map(asyncio.shield, pins))
                     remaining = await self._place(remaining, folder, links)
-                fruitless = fruitless + 1 if len(remaining) == before else 0
-                if fruitless == _MOST_FRUITLESS_ROUNDS:
+                stalled = stalled + 1 if len(remaining) == before else 0
+                if stalled == _MOST_STALLED_ROUNDS:
                     raise Explained(
                         "A file in the node's cache keeps being changed. "
                         "Check that no process writes to a large input, which is shared; copy it first."
@@ -70,7 +70,7 @@ class Inputs:
             name = os.path.relpath(error.filename, folder)
             raise Explained(f"The inputs use {name!r} as both a file and a folder. Rename one.") from None
 
-    async def check(self, folder: Path, links: Links) -> list[str]:
+    async def check(self, folder: Path, links: HardLinks) -> list[str]:
         """What is wrong with the shared inputs of a process that has ended. Modes do not stop root."""
         if not links or not (path := await self._disk.run(next, written_to(links), "")):
             return []
@@ -87,7 +87,7 @@ class Inputs:
             if not await self._disk.run(self._cache.trim, self.cache_limit):
                 self._may_be_over_limit = True
 
-    async def _place(self, inputs: Sequence[Input], folder: Path, links: Links) -> Sequence[Input]:
+    async def _place(self, inputs: Sequence[Input], folder: Path, links: HardLinks) -> Sequence[Input]:
         """Place inputs up to the first that is not cached, and return the rest."""
         abandoned = threading.Event()
 
@@ -97,7 +97,7 @@ class Inputs:
                     return inputs[index:]
             return []
 
-        return await to_the_end(self._disk.run(place), on_cancel=abandoned.set)
+        return await finish_before_cancel(self._disk.run(place), on_cancel=abandoned.set)
 
     def _make_room(self, inputs: Sequence[Input], trim: bool) -> list[Input]:
         """Return the inputs that are not cached, having evicted enough for them if `trim`."""

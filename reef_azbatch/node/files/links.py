@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from reef_azbatch.protocol.shim_pb2 import Links, Message, NeedLinks
 
-MOST_NAMES_A_REQUEST = 500
+MOST_NAMES_PER_REQUEST = 500
 _RENEW_AFTER_ERROR_SECONDS = 5.0
 _SHORTEST_RENEWAL_SECONDS = 0.1
 
@@ -24,7 +24,7 @@ class _Held:
     expires: float
 
 
-class LinkBook:
+class SignedLinks:
     """Belongs to the loop's thread. A link is kept only while some block below wants it."""
 
     def __init__(self, send: Callable[[Message], None]) -> None:
@@ -103,5 +103,5 @@ class LinkBook:
 
     def _send_requests(self) -> None:
         blobs, self._unsent = self._unsent, []
-        for start in range(0, len(blobs), MOST_NAMES_A_REQUEST):
-            self._send(Message(need_links=NeedLinks(blobs=blobs[start : start + MOST_NAMES_A_REQUEST])))
+        for start in range(0, len(blobs), MOST_NAMES_PER_REQUEST):
+            self._send(Message(need_links=NeedLinks(blobs=blobs[start : start + MOST_NAMES_PER_REQUEST])))

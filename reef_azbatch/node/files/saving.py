@@ -53,7 +53,7 @@ class _Saver:
         self._storage, self._work, self._name, self._blob = storage, work, name, blob
         self._saved = _stamps(work, name)  # What it starts with, which the driver has.
         self._busy_since: dict[str, float] = {}
-        self._spoilers: set[str] = set()  # Written to during the last upload.
+        self._changed_in_upload: set[str] = set()  # Written to during the last upload.
         self.over = threading.Event()
 
     def save_changes(self) -> None:
@@ -63,11 +63,11 @@ class _Saver:
         if self.over.wait(STILL_SECONDS):
             return
         stamps, writing = _stamps(self._work, self._name), open_for_writing(self._work)
-        busy = {path for path in stamps if stamps[path] != before.get(path)} | self._spoilers
+        busy = {path for path in stamps if stamps[path] != before.get(path)} | self._changed_in_upload
         busy |= {path for path in writing & stamps.keys() if stamps[path] != self._saved.get(path)}
         # A file that is replaced whole is complete at any moment.
         busy -= {path for path in stamps.keys() - writing if stamps[path][0] != before.get(path, (0,))[0]}
-        now, self._spoilers = time.monotonic(), set()
+        now, self._changed_in_upload = time.monotonic(), set()
         self._busy_since = {path: self._busy_since.get(path, now) for path in busy}
         still = {path: stamp for path, stamp in stamps.items() if path not in busy}
         waiting = any(now - since < LONGEST_WAIT_SECONDS for since in self._busy_since.values())
@@ -96,8 +96,10 @@ class _Saver:
             upload = Upload(self._storage, self._blob)
             members = ((path, (copies if path in small else links) / path) for path in (self._name, *stamps))
             archive.pack(members, cast(IO[bytes], upload))
-            self._spoilers = {path for path, _ in _stamps(links, self._name).items() - stamps.items()} - small
-            if not self._spoilers and not self.over.is_set():
+            self._changed_in_upload = {
+                path for path, _ in _stamps(links, self._name).items() - stamps.items()
+            } - small
+            if not self._changed_in_upload and not self.over.is_set():
                 upload.commit()
                 self._saved = stamps
 
@@ -107,7 +109,7 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def _stamps(root: Path, name: str) -> Stamps:
-    """Of the regular files and the folders in it."""
+    """The inode, size and modification time of each regular file and folder under `root / name`."""
     stamps = {}
     for top, folders, files in os.walk(root / name):
         for path in (Path(top, entry) for entry in folders + files):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from reef_azbatch.node.files.links import LinkBook, NoLink
+from reef_azbatch.node.files.links import NoLink, SignedLinks
 from reef_azbatch.node.files.web import open_url
 from reef_azbatch.node.system.messages import Explained, describe
 from reef_azbatch.protocol.shim_pb2 import Input
@@ -19,7 +19,7 @@ from reef_azbatch.protocol.shim_pb2 import Input
 if TYPE_CHECKING:
     from http.client import HTTPResponse
 
-PATIENCE_AFTER_RELEASE_SECONDS = 30.0
+_RETRY_AFTER_RELEASE_SECONDS = 30.0
 # Azure takes 50,000 blocks, so this allows 390 GiB.
 BLOCK_BYTES = 8 << 20
 _SERVICE_VERSION = "2021-08-06"
@@ -60,15 +60,15 @@ class _Forbidden(Exception):
 
 
 class Storage:
-    def __init__(self, links: LinkBook, patience: float) -> None:
+    def __init__(self, links: SignedLinks, retry_timeout: float) -> None:
         self.links = links
         self._loop = asyncio.get_running_loop()
-        self._patience = patience
+        self._retry_timeout = retry_timeout
         self._released: float | None = None
         self._last_success = 0.0
 
-    def hurry(self) -> None:
-        """The container is being released, so stop sitting out long outages."""
+    def shorten_retries(self) -> None:
+        """The container is being released, so stop waiting for long outages to end."""
         self._released = self._released or time.monotonic()
 
     def download(self, item: Input, target: Path, abandoned: threading.Event) -> None:
@@ -77,7 +77,7 @@ class Storage:
             with target.open("wb") as file:
                 download = _Download(file, item, abandoned)
                 try:
-                    self._persist(item.blob, download.resume, abandoned, progress=file.tell)
+                    self._retry(item.blob, download.resume, abandoned, progress=file.tell)
                 except Rejected as error:
                     if not is_users or error.status not in (404, 412):
                         raise
@@ -98,7 +98,7 @@ class Storage:
         )
 
     def put(self, blob: str, query: str, body: bytes | bytearray) -> None:
-        self._persist(blob, lambda url: put(url, query, body), threading.Event())
+        self._retry(blob, lambda url: put(url, query, body), threading.Event())
 
     def create(self, blob: str, query: str, body: bytes | bytearray, md5: str) -> None:
         """Like `put`, for the request that makes a blob appear, unless there is one already."""
@@ -118,9 +118,9 @@ class Storage:
                     message = f"{blob} already exists, and is left as it is. Choose another outputs_to."
                     raise Rejected(message, error.status, error.code) from None
 
-        self._persist(blob, attempt, threading.Event())
+        self._retry(blob, attempt, threading.Event())
 
-    def _persist(
+    def _retry(
         self,
         blob: str,
         attempt: Callable[[str], None],
@@ -154,7 +154,7 @@ class Storage:
                 backoff = min(0.05 * 2 ** min(failures, 10), _LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1)
                 resume = time.monotonic() + max(backoff, outage.retry_after)
                 while time.monotonic() < resume and not abandoned.is_set():
-                    if self._is_out_of_patience(failing_since):
+                    if self._has_timed_out(failing_since):
                         raise Explained(
                             f"Storage kept failing for {time.monotonic() - failing_since:.0f} s on blob "
                             f"{blob!r}: {outage}. Check that the pool can reach the storage account."
@@ -164,15 +164,15 @@ class Storage:
                 self._last_success = time.monotonic()
                 return
 
-    def _is_out_of_patience(self, failing_since: float) -> bool:
+    def _has_timed_out(self, failing_since: float) -> bool:
         now = time.monotonic()
-        if now - failing_since > self._patience:
+        if now - failing_since > self._retry_timeout:
             return True
         if self._released is None:
             return False
         # Counted for the whole shim, so that transfers in a queue do not each wait in turn.
         waited = now - max(self._released, self._last_success)
-        return waited > PATIENCE_AFTER_RELEASE_SECONDS and now - failing_since > 2
+        return waited > _RETRY_AFTER_RELEASE_SECONDS and now - failing_since > 2
 
     def _link(self, blob: str, refused: str | None, abandoned: threading.Event) -> str:
         answer = asyncio.run_coroutine_threadsafe(self.links.url(blob, refused), self._loop)
@@ -277,7 +277,7 @@ class Upload:
 
 
 class NewBlob(Upload):
-    """One that never replaces another, and has a Content-MD5 for its readers to check."""
+    """A blob that never replaces another, and has a Content-MD5 for its readers to check."""
 
     _algorithm = "md5"
 

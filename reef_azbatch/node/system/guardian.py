@@ -13,7 +13,7 @@ import time
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 SCRATCH_VARIABLE = "REEF_GUARDIAN_SCRATCH_"
-_PATIENCE_SECONDS = 10
+_KILL_TIMEOUT_SECONDS = 10
 _LONGEST_PATH = 700  # With one more name, it is still within the 1,024 bytes of macOS.
 
 
@@ -62,7 +62,7 @@ def _pass_signals_on(shim: int) -> None:
     def pass_on(number: int, _frame: object) -> None:
         send_signal(shim, number)
         send_signal(shim, signal.SIGCONT)
-        signal.alarm(signal.alarm(0) or _PATIENCE_SECONDS)
+        signal.alarm(signal.alarm(0) or _KILL_TIMEOUT_SECONDS)
 
     signal.signal(signal.SIGALRM, lambda *_: send_signal(shim, signal.SIGKILL))
     for number in ENDING_SIGNALS:
@@ -70,10 +70,10 @@ def _pass_signals_on(shim: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def _follow_groups(lifeline: int) -> set[int]:
+def _follow_groups(guardian_socket: int) -> set[int]:
     """Read until the shim is gone. Where orphans cannot be adopted, it lists its process groups."""
     groups: set[int] = set()
-    with open(lifeline, "rb", closefd=False) as lines:
+    with open(guardian_socket, "rb", closefd=False) as lines:
         for group in map(int, lines):
             if group > 0:
                 groups.add(group)
@@ -84,7 +84,7 @@ def _follow_groups(lifeline: int) -> set[int]:
 
 def _kill_adopted() -> None:
     """Kill our children until there are none. Each death hands us the next generation."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _KILL_TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         try:
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -99,9 +99,9 @@ def _kill_adopted() -> None:
         time.sleep(0.005)
 
 
-def _guard(shim: int, lifeline: int) -> None:
+def _guard(shim: int, guardian_socket: int) -> None:
     _pass_signals_on(shim)
-    groups = _follow_groups(lifeline)
+    groups = _follow_groups(guardian_socket)
     signal.pthread_sigmask(signal.SIG_BLOCK, [*ENDING_SIGNALS, signal.SIGALRM])
     code = os.waitstatus_to_exitcode(os.waitpid(shim, 0)[1])
     for group in groups:

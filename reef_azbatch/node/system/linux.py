@@ -92,31 +92,31 @@ def handles_signal(pid: int, number: int) -> bool:
 
 class ProcessTable:
     def __init__(self) -> None:
-        # A stranger never becomes a descendant, so it is read once. The inode shows a reused pid.
-        self._strangers: dict[int, int] = {}
+        # An unrelated process never becomes a descendant, so it is read once. The inode shows a reused pid.
+        self._unrelated: dict[int, int] = {}
 
     def scan(self) -> list[ProcessInfo]:
         """Every process that may descend from this one."""
         me = os.getpid()
         with os.scandir("/proc") as entries:
             inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdigit()}
-        self._strangers = {pid: inode for pid, inode in self._strangers.items() if inodes.get(pid) == inode}
+        self._unrelated = {pid: inode for pid, inode in self._unrelated.items() if inodes.get(pid) == inode}
         found = []
         for pid, inode in inodes.items():
-            if pid == me or pid in self._strangers:
+            if pid == me or pid in self._unrelated:
                 continue
             with contextlib.suppress(OSError, IndexError):
-                process = _sight(pid)
+                process = _read_process(pid)
                 if process.parent == me:
                     found.append(process._replace(mark=_mark(pid)))
-                elif process.parent == 0 or process.parent in self._strangers:
-                    self._strangers[pid] = inode
+                elif process.parent == 0 or process.parent in self._unrelated:
+                    self._unrelated[pid] = inode
                 else:
                     found.append(process)
         return found
 
 
-def _sight(pid: int) -> ProcessInfo:
+def _read_process(pid: int) -> ProcessInfo:
     fields = _stat_fields(pid)
     parent, group, session = map(int, fields[1:4])
     birth, virtual, pages = map(int, fields[19:22])

@@ -1,4 +1,4 @@
-"""What `linux` offers, as far as other POSIX systems allow. Several of its means have no match here."""
+"""The functions of `linux`, for other POSIX systems. Several can do nothing here."""
 
 import contextlib
 import os

@@ -13,7 +13,7 @@ from typing import NoReturn
 from reef_azbatch.node.system import guardian, kernel
 
 
-class Lifeline:
+class GuardianSocket:
     """The shim's end of a socket to its guardian."""
 
     def __init__(self, end: socket.socket) -> None:
@@ -37,7 +37,7 @@ class Lifeline:
                 self._end.send(b"%d\n" % (group if alive else -group), socket.MSG_DONTWAIT)
 
 
-def fork_guardian(*, scratch: Sequence[Path], locks: Sequence[int], secret: str) -> Lifeline:
+def fork_guardian(*, scratch: Sequence[Path], locks: Sequence[int], secret: str) -> GuardianSocket:
     """Return in a new child, the shim. This process becomes the guardian, and shares the locks."""
     _stop_ignoring_signals()
     # Held back until each side has its handlers.
@@ -53,7 +53,7 @@ def fork_guardian(*, scratch: Sequence[Path], locks: Sequence[int], secret: str)
     kernel.adopt_orphans()
     kernel.wake_when_parent_dies()
     kernel.erase_from_initial_environment(secret)
-    return Lifeline(shim_end)
+    return GuardianSocket(shim_end)
 
 
 def _become_guardian(

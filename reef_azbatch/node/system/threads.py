@@ -54,7 +54,7 @@ class Threads:
             future.set_exception(error)
 
 
-async def to_the_end(work: asyncio.Future[T], *, on_cancel: Callable[[], None]) -> T:
+async def finish_before_cancel(work: asyncio.Future[T], *, on_cancel: Callable[[], None]) -> T:
     """Await work that must not be abandoned: a cancellation takes effect once it is over."""
     try:
         return await asyncio.shield(work)

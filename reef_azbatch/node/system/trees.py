@@ -25,7 +25,7 @@ from reef_azbatch.node.system import kernel
 from reef_azbatch.node.system.guardian import send_signal
 from reef_azbatch.node.system.messages import log
 from reef_azbatch.node.system.process_info import ProcessInfo
-from reef_azbatch.node.system.startup import Lifeline
+from reef_azbatch.node.system.startup import GuardianSocket
 from reef_azbatch.node.system.threads import Threads
 
 _UNKILLABLE_AFTER_SECONDS = 10.0
@@ -70,8 +70,8 @@ Census = dict[Tree, list[ProcessInfo]]
 
 
 class Trees:
-    def __init__(self, lifeline: Lifeline) -> None:
-        self._lifeline = lifeline
+    def __init__(self, guardian_socket: GuardianSocket) -> None:
+        self._guardian_socket = guardian_socket
         self._loop = asyncio.get_running_loop()
         # One thread, because the mark is set on the whole shim. It also means that no other child
         # still holds a freshly written program open when that program is run.
@@ -83,7 +83,7 @@ class Trees:
         self._running: dict[int, Tree] = {}
         self._spawning: dict[asyncio.Future[None], Tree] = {}
         self._ended_early: dict[int, Ending] = {}
-        self._suspects: dict[tuple[int, float], set[Tree]] = {}
+        self._possible_owners: dict[tuple[int, float], set[Tree]] = {}
         self._scanning = asyncio.Lock()
         self._next_census: asyncio.Task[Census] | None = None
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
@@ -103,7 +103,7 @@ class Trees:
         if spawning.exception():
             del self._trees[tree.mark]
         else:
-            self._lifeline.report_group(tree.pid, alive=True)
+            self._guardian_socket.report_group(tree.pid, alive=True)
             early = self._ended_early.pop(tree.pid, None)
             if early and early.time >= tree.started:
                 tree.ended.set_result(early)
@@ -114,7 +114,7 @@ class Trees:
 
     def forget(self, tree: Tree) -> None:
         del self._trees[tree.mark]
-        self._lifeline.report_group(tree.pid, alive=False)
+        self._guardian_socket.report_group(tree.pid, alive=False)
 
     async def terminate(self, tree: Tree) -> None:
         """Ask the whole tree to end, waking any of it that is stopped."""
@@ -181,25 +181,25 @@ class Trees:
         for process in processes:
             children[process.parent].append(process)
 
-        def suspects_of(process: ProcessInfo) -> set[Tree]:
+        def possible_owners(process: ProcessInfo) -> set[Tree]:
             if owner := by_session.get(process.session) or self._trees.get(process.mark or 0):
                 return {owner}
-            if earlier := self._suspects.get((process.pid, process.birth), set()) & live:
+            if earlier := self._possible_owners.get((process.pid, process.birth), set()) & live:
                 return earlier
             return live if process.parent == os.getpid() else set()
 
         census: Census = defaultdict(list)
         remembered = {}
         pids = {process.pid for process in processes}
-        pending = [(process, suspects_of(process)) for process in processes if process.parent not in pids]
+        pending = [(process, possible_owners(process)) for process in processes if process.parent not in pids]
         while pending:
-            process, suspects = pending.pop()
-            remembered[process.pid, process.birth] = suspects
-            if len(suspects) == 1 or all(tree.ended.done() for tree in suspects):
-                for tree in suspects:
+            process, owners = pending.pop()
+            remembered[process.pid, process.birth] = owners
+            if len(owners) == 1 or all(tree.ended.done() for tree in owners):
+                for tree in owners:
                     census[tree].append(process)
-            pending.extend((child, suspects or suspects_of(child)) for child in children[process.pid])
-        self._suspects = remembered
+            pending.extend((child, owners or possible_owners(child)) for child in children[process.pid])
+        self._possible_owners = remembered
         return dict(census)
 
     def _reap(self) -> None:
