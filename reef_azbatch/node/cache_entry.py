@@ -6,7 +6,6 @@ wait. It is pinned while in use, only an unpinned entry is evicted, and its modi
 
 import contextlib
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,43 +16,34 @@ LOCK_FILE = "lock"  # Held by whoever is building the entry.
 READY_FILE = "ready"  # For content that cannot show by itself that it is whole.
 
 
-class CacheEntry(ABC):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+def pin(folder: Path) -> int:
+    """Keep an entry from eviction until the descriptor is closed, and count this as a use."""
+    descriptor = locks.pin_folder(folder)
+    with contextlib.suppress(OSError):
+        os.utime(folder)
+    return descriptor
 
-    @abstractmethod
-    def is_ready(self) -> bool:
-        """Whether the content is whole."""
 
-    @abstractmethod
-    def remove_unfinished(self) -> None:
-        """Remove what a build that failed or was killed has left."""
+def acquire(
+    folder: Path,
+    is_ready: Callable[[], bool],
+    build: Callable[[int], None],
+    while_waiting: Callable[[], None] | None = None,
+) -> int:
+    """Return an entry's pin once it is ready, calling `build` unless another process gets there first.
 
-    def pin(self) -> int:
-        """Keep the entry from eviction until the descriptor is closed, and count this as a use."""
-        descriptor = locks.pin_folder(self.folder)
-        with contextlib.suppress(OSError):
-            os.utime(self.folder)
-        return descriptor
-
-    def acquire(self, build: Callable[[int], None], while_waiting: Callable[[], None] | None = None) -> int:
-        """Return the entry's pin once it is ready, calling `build` unless another process gets there first.
-
-        `build` gets the lock, to pass to any child that could outlive this process.
-        """
-        with contextlib.ExitStack() as on_failure:
-            pin = self.pin()
-            on_failure.callback(os.close, pin)
-            if not self.is_ready():
-                with locks.lock_file(self.folder / LOCK_FILE, while_waiting) as lock:
-                    self.remove_unfinished()
-                    try:
-                        if not self.is_ready():
-                            build(lock)
-                    finally:
-                        self.remove_unfinished()
-            on_failure.pop_all()
-        return pin
+    `build` may find what a killed build left. It gets the lock, to pass to a child that could outlive us.
+    """
+    descriptor = pin(folder)
+    try:
+        if not is_ready():
+            with locks.lock_file(folder / LOCK_FILE, while_waiting) as lock:
+                if not is_ready():
+                    build(lock)
+    except Exception:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def by_last_use(root: Path, pattern: str) -> list[tuple[float, Path]]:

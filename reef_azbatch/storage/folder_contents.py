@@ -173,12 +173,10 @@ class Walker:
                 continue
             reason = None
             if not whole:
-                reason = _reason_to_omit(path, status) or (
-                    _reason_to_omit_link(path, status, top) if is_link else None
-                )
+                reason = _why_omit(path, status) or (_why_omit_link(path, status, top) if is_link else None)
             if not reason and level.ignore:
-                reason = _reason_to_omit_code(path, is_folder, level.ignore, () if level.prefix else built)
-            if reason := reason or self._reason_to_omit_special(path, status, is_link, levels):
+                reason = _why_omit_code(path, is_folder, level.ignore, () if level.prefix else built)
+            if reason := reason or self._why_omit_special(path, status, is_link, levels):
                 if reason is not Reason.LITTER:
                     self._left_out[path] = reason
                 continue
@@ -197,7 +195,7 @@ class Walker:
                 levels.append(_Level(path, f"{found.name}/", names, inside))
             yield found
 
-    def _reason_to_omit_special(
+    def _why_omit_special(
         self, path: Path, status: os.stat_result, is_link: bool, levels: list[_Level]
     ) -> Reason | None:
         if not stat.S_ISDIR(status.st_mode):
@@ -218,9 +216,7 @@ def is_left_out(name: str, folder: Path = Path()) -> bool:
     for part in PurePosixPath(name).parts:
         path /= part
         status = _status(path)
-        if _reason_to_omit(path, status) or (
-            status and path.is_symlink() and _reason_to_omit_link(path, status, folder)
-        ):
+        if _why_omit(path, status) or (status and path.is_symlink() and _why_omit_link(path, status, folder)):
             return True
     return False
 
@@ -229,7 +225,7 @@ def holds_a_sweep(folder: Path) -> bool:
     return os.path.exists(folder / SWEEP_FOLDER / SWEEP_LOCK)
 
 
-def _reason_to_omit(path: Path, status: os.stat_result | None) -> Reason | None:
+def _why_omit(path: Path, status: os.stat_result | None) -> Reason | None:
     name, is_folder = path.name, status is not None and stat.S_ISDIR(status.st_mode)
     if _LITTER.match(name):
         return Reason.LITTER
@@ -244,7 +240,7 @@ def _reason_to_omit(path: Path, status: os.stat_result | None) -> Reason | None:
     return Reason.SECRET if status and _holds_settings(path, status) else None
 
 
-def _reason_to_omit_link(link: Path, status: os.stat_result, top: Path) -> Reason | None:
+def _why_omit_link(link: Path, status: os.stat_result, top: Path) -> Reason | None:
     """A link is judged as each place that it leads to, and by the folders that hold those."""
     if stat.S_ISLNK(status.st_mode):
         return None  # It leads nowhere.
@@ -252,7 +248,7 @@ def _reason_to_omit_link(link: Path, status: os.stat_result, top: Path) -> Reaso
     while link.is_symlink():
         target = link.parent / os.readlink(link)
         link = target.resolve() if target.name == ".." else target.parent.resolve() / target.name
-        if (reason := _reason_to_omit(link, status)) and reason is not Reason.LITTER:
+        if (reason := _why_omit(link, status)) and reason is not Reason.LITTER:
             return reason
         if "/.git/annex/objects/" in link.as_posix():
             continue  # git-annex and DataLad keep the user's data there.
@@ -266,9 +262,7 @@ def _reason_to_omit_link(link: Path, status: os.stat_result, top: Path) -> Reaso
     return None
 
 
-def _reason_to_omit_code(
-    path: Path, is_folder: bool, ignore: "GitIgnore", built: Collection[str]
-) -> Reason | None:
+def _why_omit_code(path: Path, is_folder: bool, ignore: "GitIgnore", built: Collection[str]) -> Reason | None:
     if _LITTER_IN_CODE.match(name := path.name):
         return Reason.LITTER
     if name in _ENVIRONMENTS_IN_CODE:

@@ -1,6 +1,6 @@
 """What a node's tasks have built or downloaded, kept by content across jobs.
 
-<kind>-<key>/    a `CacheEntry`
+<kind>-<key>/    an entry, as `cache_entry` describes it
     content/     filled in place, since a virtual environment cannot be moved
     ready        made last and removed first: without it, the content counts for nothing
     failed       the job and the message of the latest installer that failed
@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from reef_azbatch.node.bootstrap.plan import BootstrapFailed
-from reef_azbatch.node.cache_entry import READY_FILE, CacheEntry, by_last_use, evict
+from reef_azbatch.node.cache_entry import READY_FILE, acquire, by_last_use, evict
 from reef_azbatch.node.system import locks
 from reef_azbatch.node.system.guardian import remove_tree
 
@@ -39,11 +39,11 @@ class Cache:
 
         `fill` gets an empty folder, and the lock to pass to any child that could outlive this process.
         """
-        entry = _Entry(self.root / f"{kind}-{key[:20]}", self._job_id)
-        pin = entry.acquire(partial(entry.build, fill))
+        entry = self.root / f"{kind}-{key[:20]}"
+        pin = acquire(entry, (entry / READY_FILE).exists, partial(self._build, entry, fill, time.time()))
         os.set_inheritable(pin, True)
         try:
-            yield entry.content
+            yield entry / "content"
         finally:
             os.close(pin)
 
@@ -56,37 +56,23 @@ class Cache:
                 removed |= evict(folder)
         return removed
 
-
-class _Entry(CacheEntry):
-    def __init__(self, folder: Path, job_id: str) -> None:
-        super().__init__(folder)
-        self.content = folder / "content"
-        self._failed = folder / "failed"
-        self._job_id = job_id
-        self._began = time.time()
-
-    def is_ready(self) -> bool:
-        return (self.folder / READY_FILE).exists()
-
-    def remove_unfinished(self) -> None:
-        if not self.is_ready():
-            remove_tree(str(self.content))
-
-    def build(self, fill: Callable[[Path, int], None], lock: int) -> None:
-        self._repeat_recent_failure()
-        self.content.mkdir()
+    def _build(self, entry: Path, fill: Callable[[Path, int], None], began: float, lock: int) -> None:
+        content, failed = entry / "content", entry / "failed"
+        self._repeat_failure(failed, began)
+        remove_tree(str(content))
+        content.mkdir()
         try:
-            fill(self.content, lock)
-        except InstallerFailed as error:
-            self.remove_unfinished()  # A full disk would have no room for the message.
-            with contextlib.suppress(OSError):
-                self._failed.write_text(f"{self._job_id}\n{error}", encoding="utf-8")
+            fill(content, lock)
+        except Exception as error:
+            remove_tree(str(content))
+            if isinstance(error, InstallerFailed):
+                with contextlib.suppress(OSError):
+                    failed.write_text(f"{self._job_id}\n{error}", encoding="utf-8")
             raise
-        (self.folder / READY_FILE).touch()
+        (entry / READY_FILE).touch()
 
-    def _repeat_recent_failure(self) -> None:
-        if self._failed.exists():
-            job_id, _, message = self._failed.read_text(encoding="utf-8", errors="replace").partition("\n")
-            since = self._began - (FAILURE_SECONDS if job_id == self._job_id else 0)
-            if message and self._failed.stat().st_mtime > since:
-                raise InstallerFailed(message)
+    def _repeat_failure(self, failed: Path, began: float) -> None:
+        if failed.exists():
+            job_id, _, text = failed.read_text(encoding="utf-8", errors="replace").partition("\n")
+            if text and failed.stat().st_mtime > began - (FAILURE_SECONDS if job_id == self._job_id else 0):
+                raise InstallerFailed(text)

@@ -1,6 +1,6 @@
 """The node's cache of input files, which all its shims share. Everything here blocks.
 
-    <sha256>-<size>/    a `CacheEntry`
+    <sha256>-<size>/    an entry, as `cache_entry` describes it
         partial*        the work in progress of whoever is building it
         444, 555, ...   the content, once for each mode that hard links to it need
         tree/           the content unpacked: `files/` and a `manifest`
@@ -20,7 +20,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from reef_azbatch.node.cache_entry import LOCK_FILE, CacheEntry, by_last_use, evict
+from reef_azbatch.node.cache_entry import LOCK_FILE, acquire, by_last_use, evict, pin
 from reef_azbatch.node.files.storage import Abandoned, Storage
 from reef_azbatch.node.system import locks, remove_tree
 from reef_azbatch.node.system.messages import Explained
@@ -63,11 +63,11 @@ class InputCache:
         return total <= limit
 
 
-class Entry(CacheEntry):
+class Entry:
     """One input's view of a cache entry."""
 
     def __init__(self, folder: Path, item: Input) -> None:
-        super().__init__(folder)
+        self.folder = folder
         self._item = item
         self._is_archive = item.HasField("archive")
         self._is_tree = item.shared and self._is_archive
@@ -77,9 +77,6 @@ class Entry(CacheEntry):
     def is_ready(self) -> bool:
         return (self._intact_manifest() if self._is_tree else self._usable_file()) is not None
 
-    def remove_unfinished(self) -> None:
-        _remove_partials(self.folder)
-
     def fetch(self, storage: Storage, abandoned: threading.Event) -> int:
         """Make the entry ready, and return its pin."""
 
@@ -87,7 +84,14 @@ class Entry(CacheEntry):
             if abandoned.wait(0.02):
                 raise Abandoned
 
-        return self.acquire(lambda _lock: self._build(storage, abandoned), pause)
+        def build(_lock: int) -> None:
+            _remove_partials(self.folder)
+            try:
+                self._build(storage, abandoned)
+            finally:
+                _remove_partials(self.folder)
+
+        return acquire(self.folder, self.is_ready, build, pause)
 
     def _build(self, storage: Storage, abandoned: threading.Event) -> None:
         partial = self.folder / "partial"
@@ -106,13 +110,13 @@ class Entry(CacheEntry):
         """Put the input in a working folder, and add to `hard_links`. Return False if it must be fetched."""
         if not self.folder.exists():
             return False
-        pin = self.pin()
+        descriptor = pin(self.folder)
         try:
             return (self._place_tree if self._is_tree else self._place_file)(working_folder, hard_links)
         except FileNotFoundError:
             return False  # Another shim found it spoiled, and is replacing it.
         finally:
-            os.close(pin)
+            os.close(descriptor)
 
     def _place_file(self, working_folder: Path, hard_links: HardLinks) -> bool:
         source = self._usable_file()

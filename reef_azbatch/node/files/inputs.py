@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from reef_azbatch.node.cache_entry import pin
 from reef_azbatch.node.files.cache import HardLinks, InputCache, written_to
 from reef_azbatch.node.files.storage import Storage
 from reef_azbatch.node.system.messages import Explained, presentable
@@ -105,7 +106,7 @@ class Inputs:
         with contextlib.ExitStack() as pins:
             for item in inputs:
                 entry = self._cache.entry(item)
-                pins.callback(os.close, entry.pin())
+                pins.callback(os.close, pin(entry.folder))
                 if not entry.is_ready():
                     missing.append(item)
             if trim:
