@@ -14,7 +14,7 @@ from reef_azbatch.node.system.trees import Tree, Trees
 
 _PERIOD_SECONDS = 0.2
 # Measuring a huge tree is slow, and should not take more than this share of a core.
-_LARGEST_CPU_SHARE = 0.1
+_CPU_SHARE = 0.1
 # A sample of a program that is still loading says nothing about its peak.
 _YOUNGEST_SECONDS = 0.1
 
@@ -56,9 +56,7 @@ class MemoryWatch:
                     await self._kill_largest(usage)
             except OSError as error:
                 log(f"Could not sample memory: {describe(error)}.")
-            pause = min(
-                max(_PERIOD_SECONDS, (time.monotonic() - began) / _LARGEST_CPU_SHARE), 10 * _PERIOD_SECONDS
-            )
+            pause = min(max(_PERIOD_SECONDS, (time.monotonic() - began) / _CPU_SHARE), 10 * _PERIOD_SECONDS)
 
     async def _sample(self) -> dict[Tree, int] | None:
         """Record peaks. Return each tree's usage if together they are over the limit."""

@@ -19,6 +19,9 @@ _PARALLEL_UPLOADS = 4
 _DRIVER_AWAY_SECONDS = 30
 _PARALLEL_PLAIN_UPLOADS = 8
 
+_Members = list[tuple[str, Path]]
+_Outcome = tuple[StoredOutputs | None, list[str]]  # The tar, if one was stored, and what went wrong.
+
 
 class Outputs:
     def __init__(self, storage: Storage) -> None:
@@ -27,10 +30,8 @@ class Outputs:
         self._network = Threads(_PARALLEL_UPLOADS)
         self._plain_network = Threads(_PARALLEL_PLAIN_UPLOADS)
 
-    async def store(
-        self, folder: Path, patterns: Sequence[str], blob: str, prefix: str
-    ) -> tuple[StoredOutputs | None, list[str]]:
-        """Return the tar that was stored as `blob`, if any, and what went wrong.
+    async def store(self, folder: Path, patterns: Sequence[str], blob: str, prefix: str) -> _Outcome:
+        """Store the files that match as the tar `blob`.
 
         With a `prefix`, files become plain blobs below it, and the tar holds only those that failed.
         """
@@ -41,9 +42,7 @@ class Outputs:
             stored, problems = await self._store_tar(selection.members, blob)
         return stored, [presentable(problem) for problem in _abridged(problems + selection.problems)]
 
-    async def _store_plain(
-        self, members: list[tuple[str, Path]], blob: str, prefix: str
-    ) -> tuple[StoredOutputs | None, list[str]]:
+    async def _store_plain(self, members: _Members, blob: str, prefix: str) -> _Outcome:
         files = await self._disk.run(lambda: [member for member in members if member[1].is_file()])
         stored = None
         storing = asyncio.ensure_future(self._upload_files(files, prefix))
@@ -64,9 +63,7 @@ class Outputs:
                 problems[0] += " What was not uploaded goes to the results folder instead."
         return stored, problems
 
-    async def _store_tar(
-        self, members: list[tuple[str, Path]], blob: str
-    ) -> tuple[StoredOutputs | None, list[str]]:
+    async def _store_tar(self, members: _Members, blob: str) -> _Outcome:
         try:
             return await self._network.run(self._upload_tar, members, blob) if members else None, []
         except Explained as error:
@@ -74,15 +71,13 @@ class Outputs:
         except OSError as error:
             return None, [f"Could not read the outputs: {describe(error)}."]
 
-    def _upload_tar(self, members: list[tuple[str, Path]], blob: str) -> StoredOutputs:
+    def _upload_tar(self, members: _Members, blob: str) -> StoredOutputs:
         upload = Upload(self._storage, blob)
         archive.pack(members, cast(IO[bytes], upload))
         upload.commit()
         return StoredOutputs(sha256=upload.digest.hexdigest(), size=upload.size)
 
-    async def _upload_files(
-        self, members: Sequence[tuple[str, Path]], prefix: str
-    ) -> tuple[list[str], set[str]]:
+    async def _upload_files(self, members: _Members, prefix: str) -> tuple[list[str], set[str]]:
         """Return what went wrong, and the names that were stored."""
         waiting = deque(members)
         problems: list[str] = []
