@@ -49,7 +49,7 @@ def main() -> NoReturn:
 
     for name in [name for name in os.environ if name.startswith(ShimVariable.PREFIX)]:
         del os.environ[name]
-    lifeline = startup.fork_guardian(
+    guardian_socket = startup.fork_guardian(
         scratch=[roots.work, roots.temporary], locks=[*gpus.locks, roots.lock], secret=config.token
     )
     inherited = dict(os.environb)
@@ -58,17 +58,17 @@ def main() -> NoReturn:
 
     # Only now, since gRPC starts threads that a fork would lose.
     gc.disable()  # All that is imported stays, so there is nothing to collect, now or later.
-    from reef_azbatch.node.shim import serve
+    from reef_azbatch.node.shim import Shim, serve
 
     gc.freeze()
     gc.enable()
-    serve(config, gpus.devices, roots, inherited, lifeline)
+    serve(lambda: Shim(config, gpus.devices, roots, inherited, guardian_socket))
 
 
 def _configure_grpc() -> None:
     # Children exec at once, and gRPC's fork handlers only slow them down or break them.
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-    # The driver quotes the end of stderr, which should be our own last word.
+    # The driver quotes the end of stderr, which should be our own message.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Without this, gRPC would let `no_proxy` overrule `grpc_proxy`.
     os.environ.setdefault("no_grpc_proxy", "none.invalid")

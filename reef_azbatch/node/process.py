@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from reef_azbatch.node.command import Commands, check_line_endings, explain_refusal
-from reef_azbatch.node.files.cache import Links
+from reef_azbatch.node.files.cache import HardLinks
 from reef_azbatch.node.files.inputs import Inputs
-from reef_azbatch.node.files.links import LinkBook
+from reef_azbatch.node.files.links import SignedLinks
 from reef_azbatch.node.files.outputs import Outputs
 from reef_azbatch.node.files.saving import keep_saving
+from reef_azbatch.node.files.storage import Storage
 from reef_azbatch.node.memory import MemoryWatch
 from reef_azbatch.node.pipes import Pipes
 from reef_azbatch.node.relay import Relay
 from reef_azbatch.node.scratch import Scratch
 from reef_azbatch.node.system.messages import Explained, describe, is_disk_full, log, presentable
-from reef_azbatch.node.system.signals import signal_name, signal_number
 from reef_azbatch.node.system.threads import Threads
-from reef_azbatch.node.system.trees import Command, Tree, Trees
+from reef_azbatch.node.system.trees import Command, Tree, Trees, signal_name, signal_number
 from reef_azbatch.protocol import shim_pb2
 from reef_azbatch.protocol.shim_pb2 import Exited, Launch, LaunchFailed, Message, Started
 
@@ -38,7 +38,8 @@ class Services:
     commands: Commands
     trees: Trees
     memory: MemoryWatch
-    links: LinkBook
+    links: SignedLinks
+    storage: Storage
     inputs: Inputs
     outputs: Outputs
     disk: Threads
@@ -56,7 +57,7 @@ class Process:
         self._exited = Exited(process_id=launch.process_id)
         self._step = "start the process"
         self._staging: asyncio.Task[None] | None = None
-        self._links: Links = {}
+        self._hard_links: HardLinks = {}
         self._tree: Tree | None = None
         self._pipes: Pipes | None = None
         self.relay = Relay(launch.process_id, services.send) if launch.channel else None
@@ -86,7 +87,7 @@ class Process:
             self._pipes.credit(size)
 
     async def run(self) -> Message:
-        """See the launch through, and return its last message. Only the shim's own end cancels this."""
+        """Run the launch, and return its last message. Only the shim's own end cancels this."""
         launch, services = self._launch, self._services
         # Asked for now, so that the outputs can be stored even while the driver is away.
         wants_link = bool(launch.output_patterns and launch.output_blob)
@@ -111,7 +112,6 @@ class Process:
     async def _start(self) -> Tree | None:
         launch, services = self._launch, self._services
         if not launch.argv:
-            await services.disk.run(self._make_folders)
             await self._stage()
             return None
         command = services.commands.build(launch, self._scratch)
@@ -120,7 +120,6 @@ class Process:
         if launch.eviction_signal and signal_number(launch.eviction_signal) is None:
             raise Explained(f"The node has no signal {launch.eviction_signal!r}. Use one such as SIGUSR1.")
         if launch.inputs:
-            await services.disk.run(self._make_folders)
             await self._stage()
         self._raise_if_stopped()
         try:
@@ -131,10 +130,11 @@ class Process:
             raise
 
     async def _stage(self) -> None:
+        await self._services.disk.run(self._make_folders)
         self._raise_if_stopped()
         self._step = "fetch the input files"
         self._staging = asyncio.create_task(
-            self._services.inputs.stage(self._launch.inputs, self._scratch.work, self._links)
+            self._services.inputs.stage(self._launch.inputs, self._scratch.work, self._hard_links)
         )
         try:
             await asyncio.wait([self._staging])
@@ -222,9 +222,7 @@ class Process:
             if launch.save_blob:
                 stack.enter_context(self._services.links.kept_fresh(launch.save_blob))
                 name = os.fsdecode(launch.save_folder)
-                saving = keep_saving(
-                    self._services.outputs.storage, self._scratch.work, name, launch.save_blob
-                )
+                saving = keep_saving(self._services.storage, self._scratch.work, name, launch.save_blob)
                 stack.callback(asyncio.create_task(saving).cancel)
             yield
 
@@ -238,13 +236,9 @@ class Process:
             exited.reason, exited.detail = shim_pb2.END_REASON_DISK_FULL, evidence
         patterns = [os.fsdecode(pattern) for pattern in launch.output_patterns]
         work, blob = self._scratch.work, launch.output_blob
-        exited.output_errors.extend(await services.inputs.check(work, self._links))
+        exited.output_errors.extend(await services.inputs.check(work, self._hard_links))
         if patterns:
-            stored, errors = await (
-                services.outputs.store_plain(work, patterns, launch.output_prefix, blob)
-                if launch.output_prefix
-                else services.outputs.store(work, patterns, blob)
-            )
+            stored, errors = await services.outputs.store(work, patterns, blob, launch.output_prefix)
             exited.output_errors.extend(errors)
             if stored is not None:
                 exited.outputs.CopyFrom(stored)

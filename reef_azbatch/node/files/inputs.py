@@ -8,18 +8,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reef_azbatch.node.files.cache import Cache, Links, written_to
-from reef_azbatch.node.files.links import LinkBook
+from reef_azbatch.node.cache_entry import pin
+from reef_azbatch.node.files.cache import HardLinks, InputCache, written_to
 from reef_azbatch.node.files.storage import Storage
 from reef_azbatch.node.system.messages import Explained, presentable
-from reef_azbatch.node.system.threads import Threads, to_the_end
+from reef_azbatch.node.system.threads import Threads, finish_before_cancel
 from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.protocol.shim_pb2 import Input
 
 _PARALLEL_DOWNLOADS = 8
 # Each input of a round holds a descriptor until it is placed.
-_INPUTS_A_ROUND = 64
-_MOST_FRUITLESS_ROUNDS = 3
+_INPUTS_PER_ROUND = 64
+_MOST_STALLED_ROUNDS = 3
 # Making room reads the whole cache, too slow to repeat for every round of a prefix of small blobs.
 _BYTES_BETWEEN_TRIMS = 64 << 20
 
@@ -35,33 +35,32 @@ class _Fetch:
 
 
 class Inputs:
-    def __init__(self, cache: Cache, storage: Storage, links: LinkBook) -> None:
+    def __init__(self, cache: InputCache, storage: Storage) -> None:
         self.cache_limit = 0
         self._cache = cache
         self._storage = storage
-        self._links = links
         self._disk = Threads(4)
         self._network = Threads(_PARALLEL_DOWNLOADS)
         self._fetches: dict[tuple[str, bool, bool, int], _Fetch] = {}
         self._may_be_over_limit = False
 
-    async def stage(self, inputs: Sequence[Input], folder: Path, links: Links) -> None:
+    async def stage(self, inputs: Sequence[Input], folder: Path, links: HardLinks) -> None:
         """Place the inputs in order. Once cancelled, this returns when nothing writes to the folder."""
         try:
             remaining = await self._place(inputs, folder, links)
-            fruitless, untrimmed = 0, _BYTES_BETWEEN_TRIMS
+            stalled, untrimmed = 0, _BYTES_BETWEEN_TRIMS
             while remaining:
-                untrimmed += sum(item.size for item in remaining[:_INPUTS_A_ROUND])
+                untrimmed += sum(item.size for item in remaining[:_INPUTS_PER_ROUND])
                 if trim := untrimmed >= _BYTES_BETWEEN_TRIMS:
                     untrimmed = 0
-                missing = await self._disk.run(self._make_room, remaining[:_INPUTS_A_ROUND], trim)
+                missing = await self._disk.run(self._make_room, remaining[:_INPUTS_PER_ROUND], trim)
                 before = len(remaining)
                 with contextlib.ExitStack() as fetches:
                     pins = [fetches.enter_context(self._fetching(item)) for item in missing]
                     await asyncio.gather(*map(asyncio.shield, pins))
                     remaining = await self._place(remaining, folder, links)
-                fruitless = fruitless + 1 if len(remaining) == before else 0
-                if fruitless == _MOST_FRUITLESS_ROUNDS:
+                stalled = stalled + 1 if len(remaining) == before else 0
+                if stalled == _MOST_STALLED_ROUNDS:
                     raise Explained(
                         "A file in the node's cache keeps being changed. "
                         "Check that no process writes to a large input, which is shared; copy it first."
@@ -72,7 +71,7 @@ class Inputs:
             name = os.path.relpath(error.filename, folder)
             raise Explained(f"The inputs use {name!r} as both a file and a folder. Rename one.") from None
 
-    async def check(self, folder: Path, links: Links) -> list[str]:
+    async def check(self, folder: Path, links: HardLinks) -> list[str]:
         """What is wrong with the shared inputs of a process that has ended. Modes do not stop root."""
         if not links or not (path := await self._disk.run(next, written_to(links), "")):
             return []
@@ -89,7 +88,7 @@ class Inputs:
             if not await self._disk.run(self._cache.trim, self.cache_limit):
                 self._may_be_over_limit = True
 
-    async def _place(self, inputs: Sequence[Input], folder: Path, links: Links) -> Sequence[Input]:
+    async def _place(self, inputs: Sequence[Input], folder: Path, links: HardLinks) -> Sequence[Input]:
         """Place inputs up to the first that is not cached, and return the rest."""
         abandoned = threading.Event()
 
@@ -99,7 +98,7 @@ class Inputs:
                     return inputs[index:]
             return []
 
-        return await to_the_end(self._disk.run(place), on_cancel=abandoned.set)
+        return await finish_before_cancel(self._disk.run(place), on_cancel=abandoned.set)
 
     def _make_room(self, inputs: Sequence[Input], trim: bool) -> list[Input]:
         """Return the inputs that are not cached, having evicted enough for them if `trim`."""
@@ -107,7 +106,7 @@ class Inputs:
         with contextlib.ExitStack() as pins:
             for item in inputs:
                 entry = self._cache.entry(item)
-                pins.callback(os.close, entry.pin())
+                pins.callback(os.close, pin(entry.folder))
                 if not entry.is_ready():
                     missing.append(item)
             if trim:
@@ -121,8 +120,9 @@ class Inputs:
         fetch = self._fetches.get(key)
         if fetch is None or fetch.pinned.done():
             abandoned = threading.Event()
-            fetch = self._fetches[key] = _Fetch(self._network.run(self._fetch, item, abandoned), abandoned)
-            fetch.resources.enter_context(self._links.wanted(item.blob))
+            pinned = self._network.run(self._cache.entry(item).fetch, self._storage, abandoned)
+            fetch = self._fetches[key] = _Fetch(pinned, abandoned)
+            fetch.resources.enter_context(self._storage.links.wanted(item.blob))
         fetch.users += 1
         try:
             yield fetch.pinned
@@ -138,19 +138,6 @@ class Inputs:
                     _unpin(fetch.pinned)
                 else:
                     fetch.pinned.add_done_callback(_unpin)
-
-    def _fetch(self, item: Input, abandoned: threading.Event) -> int:
-        entry = self._cache.entry(item)
-        pin = entry.pin()
-        try:
-            entry.fill(
-                lambda target: self._storage.download(item, target, abandoned),
-                abandoned,
-            )
-        except Exception:
-            os.close(pin)
-            raise
-        return pin
 
 
 def _unpin(pinned: asyncio.Future[int]) -> None:

@@ -1,6 +1,7 @@
 """Blob storage over plain HTTP, through signed links. Everything here blocks, so it runs in threads."""
 
 import asyncio
+import base64
 import contextlib
 import random
 import threading
@@ -8,8 +9,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
+from urllib.parse import quote
 
-from reef_azbatch.node.files.links import LinkBook, NoLink
+from reef_azbatch.node.files.links import NoLink, SignedLinks
 from reef_azbatch.node.files.web import open_url
 from reef_azbatch.node.system.messages import Explained, describe
 from reef_azbatch.protocol.shim_pb2 import Input
@@ -17,7 +19,7 @@ from reef_azbatch.protocol.shim_pb2 import Input
 if TYPE_CHECKING:
     from http.client import HTTPResponse
 
-PATIENCE_AFTER_RELEASE_SECONDS = 30.0
+_RETRY_AFTER_RELEASE_SECONDS = 30.0
 # Azure takes 50,000 blocks, so this allows 390 GiB.
 BLOCK_BYTES = 8 << 20
 _SERVICE_VERSION = "2021-08-06"
@@ -28,7 +30,7 @@ _LONGEST_PAUSE_SECONDS = 5.0
 _FEW_TRIES = 3
 
 
-def new_digest(algorithm: str) -> Any:
+def _new_digest(algorithm: str) -> Any:
     import hashlib  # It loads OpenSSL, which a shim that moves no file can do without.
 
     return hashlib.new(algorithm, usedforsecurity=False)
@@ -41,9 +43,10 @@ class Abandoned(Exception):
 class Rejected(Explained):
     """Storage will not do this with this blob, which says nothing about others."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, code: str) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
 
 
 class _Outage(Exception):
@@ -57,15 +60,15 @@ class _Forbidden(Exception):
 
 
 class Storage:
-    def __init__(self, links: LinkBook, patience: float) -> None:
+    def __init__(self, links: SignedLinks, retry_timeout: float) -> None:
         self.links = links
         self._loop = asyncio.get_running_loop()
-        self._patience = patience
+        self._retry_timeout = retry_timeout
         self._released: float | None = None
         self._last_success = 0.0
 
-    def hurry(self) -> None:
-        """The container is being released, so stop sitting out long outages."""
+    def shorten_retries(self) -> None:
+        """The container is being released, so stop waiting for long outages to end."""
         self._released = self._released or time.monotonic()
 
     def download(self, item: Input, target: Path, abandoned: threading.Event) -> None:
@@ -74,7 +77,7 @@ class Storage:
             with target.open("wb") as file:
                 download = _Download(file, item, abandoned)
                 try:
-                    self._persist(item.blob, download.resume, abandoned, progress=file.tell)
+                    self._retry(item.blob, download.resume, abandoned, progress=file.tell)
                 except Rejected as error:
                     if not is_users or error.status not in (404, 412):
                         raise
@@ -95,7 +98,7 @@ class Storage:
         )
 
     def put(self, blob: str, query: str, body: bytes | bytearray) -> None:
-        self._persist(blob, lambda url: put(url, query, body), threading.Event())
+        self._retry(blob, lambda url: put(url, query, body), threading.Event())
 
     def create(self, blob: str, query: str, body: bytes | bytearray, md5: str) -> None:
         """Like `put`, for the request that makes a blob appear, unless there is one already."""
@@ -108,16 +111,16 @@ class Storage:
             try:
                 put(url, query, body, headers)
             except Rejected as error:
-                if error.status != 412 and "BlobAlreadyExists" not in str(error):
+                if error.status != 412 and error.code != "BlobAlreadyExists":
                     raise
                 # An earlier try may have worked, and only its reply been lost.
                 if tries == 1 or _stored_md5(url) != md5:
                     message = f"{blob} already exists, and is left as it is. Choose another outputs_to."
-                    raise Rejected(message, error.status) from None
+                    raise Rejected(message, error.status, error.code) from None
 
-        self._persist(blob, attempt, threading.Event())
+        self._retry(blob, attempt, threading.Event())
 
-    def _persist(
+    def _retry(
         self,
         blob: str,
         attempt: Callable[[str], None],
@@ -151,7 +154,7 @@ class Storage:
                 backoff = min(0.05 * 2 ** min(failures, 10), _LONGEST_PAUSE_SECONDS) * random.uniform(0.5, 1)
                 resume = time.monotonic() + max(backoff, outage.retry_after)
                 while time.monotonic() < resume and not abandoned.is_set():
-                    if self._is_out_of_patience(failing_since):
+                    if self._has_timed_out(failing_since):
                         raise Explained(
                             f"Storage kept failing for {time.monotonic() - failing_since:.0f} s on blob "
                             f"{blob!r}: {outage}. Check that the pool can reach the storage account."
@@ -161,15 +164,15 @@ class Storage:
                 self._last_success = time.monotonic()
                 return
 
-    def _is_out_of_patience(self, failing_since: float) -> bool:
+    def _has_timed_out(self, failing_since: float) -> bool:
         now = time.monotonic()
-        if now - failing_since > self._patience:
+        if now - failing_since > self._retry_timeout:
             return True
         if self._released is None:
             return False
         # Counted for the whole shim, so that transfers in a queue do not each wait in turn.
         waited = now - max(self._released, self._last_success)
-        return waited > PATIENCE_AFTER_RELEASE_SECONDS and now - failing_since > 2
+        return waited > _RETRY_AFTER_RELEASE_SECONDS and now - failing_since > 2
 
     def _link(self, blob: str, refused: str | None, abandoned: threading.Event) -> str:
         answer = asyncio.run_coroutine_threadsafe(self.links.url(blob, refused), self._loop)
@@ -201,7 +204,7 @@ class _Download:
         return self.size == self._expected and self._checksum in ("", self.digest.hexdigest())
 
     def _start_over(self) -> None:
-        self.digest = new_digest(self._algorithm)
+        self.digest = _new_digest(self._algorithm)
         self.size = 0
         self._file.seek(0)
         self._file.truncate()
@@ -223,6 +226,63 @@ class _Download:
                 self._file.write(chunk)
                 self.digest.update(chunk)
                 self.size += len(chunk)
+
+
+class Upload:
+    """A blob that is written like a file, holding one block in memory at a time."""
+
+    _algorithm = "sha256"
+
+    def __init__(self, storage: Storage, blob: str) -> None:
+        self.digest = _new_digest(self._algorithm)
+        self.size = 0
+        self._storage = storage
+        self._blob = blob
+        self._buffer = bytearray()
+        self._blocks: list[str] = []
+        self._failed = False
+
+    def write(self, data: bytes) -> int:
+        # A tar writer flushes as it unwinds, which must not start the retries all over again.
+        if not self._failed:
+            self.digest.update(data)
+            self.size += len(data)
+            self._buffer += data
+            if len(self._buffer) >= BLOCK_BYTES:
+                self._put_block()
+        return len(data)
+
+    def commit(self) -> None:
+        if not self._blocks:
+            self._finish("", self._buffer)
+            return
+        if self._buffer:
+            self._put_block()
+        blocks = "".join(f"<Latest>{block}</Latest>" for block in self._blocks)
+        listing = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{blocks}</BlockList>'
+        self._finish("comp=blocklist", listing.encode())
+
+    def _finish(self, query: str, body: bytes | bytearray) -> None:
+        self._storage.put(self._blob, query, body)
+
+    def _put_block(self) -> None:
+        block = base64.b64encode(b"%06d" % len(self._blocks)).decode()
+        try:
+            self._storage.put(self._blob, f"comp=block&blockid={quote(block, safe='')}", self._buffer)
+        except Exception:
+            self._failed = True
+            raise
+        self._blocks.append(block)
+        self._buffer = bytearray()
+
+
+class NewBlob(Upload):
+    """A blob that never replaces another, and has a Content-MD5 for its readers to check."""
+
+    _algorithm = "md5"
+
+    def _finish(self, query: str, body: bytes | bytearray) -> None:
+        self._storage.create(self._blob, query, body, base64.b64encode(self.digest.digest()).decode())
 
 
 def put(url: str, query: str, body: bytes | bytearray, extra: Mapping[str, str] | None = None) -> None:
@@ -252,7 +312,8 @@ def _request(
         return reply
     # The body is never read, since Azure quotes the signature in it.
     reply.close()
-    cause = f"HTTP {reply.status} {reply.headers.get('x-ms-error-code', '')}".strip()
+    code = reply.headers.get("x-ms-error-code", "")
+    cause = f"HTTP {reply.status} {code}".strip()
     if reply.status in (408, 429) or reply.status >= 500:
         raise _Outage(cause, _retry_after(reply.headers.get("Retry-After", "0")))
     if reply.status in (401, 403):
@@ -260,7 +321,7 @@ def _request(
     remedy = (
         "Check that nothing deletes the job's blobs" if reply.status == 404 else "Check the storage account"
     )
-    raise Rejected(f"Storage answered {cause} for {url.partition('?')[0]}. {remedy}.", reply.status)
+    raise Rejected(f"Storage answered {cause} for {url.partition('?')[0]}. {remedy}.", reply.status, code)
 
 
 def _retry_after(header: str) -> float:
