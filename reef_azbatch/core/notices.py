@@ -3,6 +3,7 @@
 A container's last notice is exactly one of Released, Lost and AllocationFailed.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -84,6 +85,10 @@ class Node:
     spot: bool
 
 
+def describe_unmatched(pattern: str) -> str:
+    return f"The pattern {pattern!r} matched nothing."
+
+
 @dataclass(frozen=True)
 class Exit:
     """How a process ended."""
@@ -99,11 +104,18 @@ class Exit:
     output_errors: tuple[str, ...] = ()
     outputs_url: str | None = None  # With `outputs_to`, the process's own prefix there, without any SAS.
     collect_errno: int | None = field(default=None, repr=False)  # Why the driver's disk refused the outputs.
+    # The output patterns that matched no file. Each also has a sentence in `output_errors`.
+    unmatched: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def ok(self) -> bool:
         """Whether it finished by itself with code 0, and everything that it produced arrived."""
         return self.finished_with_zero and not self.output_errors
+
+    def output_errors_but(self, patterns: Iterable[str]) -> list[str]:
+        """`output_errors`, if it is no error that these patterns matched nothing."""
+        excused = set(map(describe_unmatched, patterns))
+        return [error for error in self.output_errors if error not in excused]
 
     @property
     def finished_with_zero(self) -> bool:

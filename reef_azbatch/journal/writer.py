@@ -19,7 +19,6 @@ from reef_azbatch.journal.file import JournalFile
 from reef_azbatch.journal.meter import Gauge, Meter
 from reef_azbatch.journal.privacy import Redactor, program_name, without_arguments
 from reef_azbatch.journal.records import FORMAT, MARK, Record, journal_folder
-from reef_azbatch.protocol.contract import MATCHED_NOTHING
 from reef_azbatch.settings import Settings
 
 FLUSH_SECONDS = 1.0
@@ -194,10 +193,10 @@ class Journal:
 
     @_never_raises
     def note_lost_outputs(self, notice: notices.Exited, launch: Launch) -> None:
-        errors = list(notice.exit.output_errors)
-        if not notice.exit.finished_with_zero:
-            # It never got to write them. Else one bad rank would make a failure of each stopped peer.
-            errors = [error for error in errors if not error.endswith(MATCHED_NOTHING)]
+        # One that failed never got to write them, as is true of each peer that a bad rank has stopped.
+        errors = notice.exit.output_errors_but(
+            () if notice.exit.finished_with_zero else notice.exit.unmatched
+        )
         if not errors:
             return
         if not _ended_badly(notice.exit):  # Else it has been counted.

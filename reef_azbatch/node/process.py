@@ -238,10 +238,7 @@ class Process:
         work, blob = self._scratch.work, launch.output_blob
         exited.output_errors.extend(await services.inputs.check(work, self._hard_links))
         if patterns:
-            stored, errors = await services.outputs.store(work, patterns, blob, launch.output_prefix)
-            exited.output_errors.extend(errors)
-            if stored is not None:
-                exited.outputs.CopyFrom(stored)
+            await services.outputs.store(work, patterns, blob, launch.output_prefix, exited)
 
     async def _supervise(self, tree: Tree, pipes: Pipes) -> None:
         """Return when it is time to kill whatever is left of the tree."""

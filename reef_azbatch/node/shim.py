@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Coroutine, Sequence
@@ -81,7 +80,6 @@ class Shim:
             incarnation=os.urandom(16).hex(),
             node_id=config.node_id,
             gpus=gpus,
-            python_version=".".join(map(str, sys.version_info[:3])),
         )
         self._connection = Connection(config, self._endpoint, online, self._on_welcome, self._on_message)
         self._watchdog = OrphanWatchdog(config, self._connection)

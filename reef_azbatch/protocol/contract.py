@@ -30,8 +30,6 @@ TICKET_BYTES = 8
 MOST_TICKETS = 500  # What the smallest pipe holds.
 
 STDERR_TAIL_BYTES = 4096
-# How an output error ends when the only trouble is that the process wrote no such file.
-MATCHED_NOTHING = "matched nothing."
 
 MAX_NODES_WITH_INTER_NODE = 100  # Batch's cap on a pool whose nodes reach each other.
 # A pool's inbound endpoints with such a name are ours to use. Pools that we make have one, to this port.

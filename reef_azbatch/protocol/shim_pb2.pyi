@@ -96,12 +96,10 @@ class Online(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     NODE_ID_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
-    PYTHON_VERSION_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     incarnation: _builtins.str
     """Invented by each run of the shim: Batch reruns tasks without saying so."""
     node_id: _builtins.str
-    python_version: _builtins.str
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The devices that this container has claimed on its node."""
@@ -113,11 +111,10 @@ class Online(_message.Message):
         incarnation: _builtins.str = ...,
         node_id: _builtins.str = ...,
         gpus: _abc.Iterable[_builtins.int] | None = ...,
-        python_version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "incarnation", b"incarnation", "node_id", b"node_id", "protocol_version", b"protocol_version", "python_version", b"python_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "incarnation", b"incarnation", "node_id", b"node_id", "protocol_version", b"protocol_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -671,6 +668,7 @@ class Exited(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     OUTPUT_ERRORS_FIELD_NUMBER: _builtins.int
+    UNMATCHED_PATTERNS_FIELD_NUMBER: _builtins.int
     process_id: _builtins.str
     exit_code: _builtins.int
     """Minus the signal's number on the node, after a signal."""
@@ -687,6 +685,8 @@ class Exited(_message.Message):
 
     @_builtins.property
     def output_errors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def unmatched_patterns(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -700,10 +700,11 @@ class Exited(_message.Message):
         detail: _builtins.str = ...,
         outputs: Global___StoredOutputs | None = ...,
         output_errors: _abc.Iterable[_builtins.str] | None = ...,
+        unmatched_patterns: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_peak_memory", b"_peak_memory", "outputs", b"outputs", "peak_memory", b"peak_memory"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_peak_memory", b"_peak_memory", "detail", b"detail", "exit_code", b"exit_code", "output_errors", b"output_errors", "outputs", b"outputs", "peak_memory", b"peak_memory", "process_id", b"process_id", "reason", b"reason", "run_seconds", b"run_seconds", "signal", b"signal", "stderr_tail", b"stderr_tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_peak_memory", b"_peak_memory", "detail", b"detail", "exit_code", b"exit_code", "output_errors", b"output_errors", "outputs", b"outputs", "peak_memory", b"peak_memory", "process_id", b"process_id", "reason", b"reason", "run_seconds", b"run_seconds", "signal", b"signal", "stderr_tail", b"stderr_tail", "unmatched_patterns", b"unmatched_patterns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__peak_memory: _TypeAlias = _typing.Literal["peak_memory"]  # noqa: Y015
     _WhichOneofArgType__peak_memory: _TypeAlias = _typing.Literal["_peak_memory", b"_peak_memory"]  # noqa: Y015

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from reef_azbatch.cloud.blobs import Blob, Blobs
 from reef_azbatch.core import effects, inputs
-from reef_azbatch.core.notices import EndReason, Exit
+from reef_azbatch.core.notices import EndReason, Exit, describe_unmatched
 from reef_azbatch.core.sizes import Share
 from reef_azbatch.driver.link.channel import Channel
 from reef_azbatch.driver.link.grants import READ, WRITE, Grant, Grants
@@ -188,6 +188,7 @@ class ShimLink:
 
 
 def _read_exit(launch: Launch, exited: wire.Exited) -> Exit:
+    unmatched = tuple(pattern.decode(errors="surrogateescape") for pattern in exited.unmatched_patterns)
     return Exit(
         exit_code=exited.exit_code,
         signal=exited.signal or None,
@@ -196,7 +197,8 @@ def _read_exit(launch: Launch, exited: wire.Exited) -> Exit:
         stderr_tail=exited.stderr_tail.decode(errors="replace"),
         reason=EndReason[wire.EndReason.Name(exited.reason).removeprefix("END_REASON_")],
         detail=exited.detail,
-        output_errors=tuple(exited.output_errors),
+        output_errors=(*exited.output_errors, *map(describe_unmatched, unmatched)),
+        unmatched=unmatched,
         outputs_url=launch.message.output_prefix or None,
     )
 

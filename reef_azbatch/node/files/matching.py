@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from reef_azbatch.protocol.archive import MAX_DEPTH, UnsafeArchive, contained
-from reef_azbatch.protocol.contract import MATCHED_NOTHING
 
 
 class Selection:
@@ -20,10 +19,11 @@ class Selection:
         self._root = folder.parent.resolve() / folder.name
         self._members: dict[str, Path] = {}
         self._problems: dict[str, None] = {}
+        self.unmatched: list[str] = []
         if self._root.is_symlink():
             self._problems["The working folder was replaced by a link, so no output was stored."] = None
         else:
-            for pattern in patterns:
+            for pattern in dict.fromkeys(patterns):
                 self._select(pattern)
         self.members = sorted(self._members.items())
         self.problems = list(self._problems)
@@ -42,7 +42,7 @@ class Selection:
         if matches == [self._root]:
             matches = self._children(self._root)
         if not matches:
-            self._problems[f"The pattern {pattern!r} {MATCHED_NOTHING}"] = None
+            self.unmatched.append(pattern)
         for path in matches:
             self._add_with_contents(path)
 

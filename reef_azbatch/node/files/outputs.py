@@ -1,6 +1,7 @@
 """Stores a process's declared outputs: as plain blobs, or as one tar that is streamed to spare the disk."""
 
 import asyncio
+import os
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from reef_azbatch.node.files.storage import BLOCK_BYTES, NewBlob, Rejected, Stor
 from reef_azbatch.node.system.messages import Explained, describe, presentable
 from reef_azbatch.node.system.threads import Threads
 from reef_azbatch.protocol import archive
-from reef_azbatch.protocol.shim_pb2 import StoredOutputs
+from reef_azbatch.protocol.shim_pb2 import Exited, StoredOutputs
 
 MOST_PROBLEMS = 20
 _PARALLEL_UPLOADS = 4
@@ -30,8 +31,10 @@ class Outputs:
         self._network = Threads(_PARALLEL_UPLOADS)
         self._plain_network = Threads(_PARALLEL_PLAIN_UPLOADS)
 
-    async def store(self, folder: Path, patterns: Sequence[str], blob: str, prefix: str) -> _Outcome:
-        """Store the files that match as the tar `blob`.
+    async def store(
+        self, folder: Path, patterns: Sequence[str], blob: str, prefix: str, exited: Exited
+    ) -> None:
+        """Store the files that match as the tar `blob`, and say in `exited` how that went.
 
         With a `prefix`, files become plain blobs below it, and the tar holds only those that failed.
         """
@@ -40,7 +43,10 @@ class Outputs:
             stored, problems = await self._store_plain(selection.members, blob, prefix)
         else:
             stored, problems = await self._store_tar(selection.members, blob)
-        return stored, [presentable(problem) for problem in _abridged(problems + selection.problems)]
+        exited.output_errors.extend(map(presentable, _abridged(problems + selection.problems)))
+        exited.unmatched_patterns.extend(map(os.fsencode, selection.unmatched))
+        if stored is not None:
+            exited.outputs.CopyFrom(stored)
 
     async def _store_plain(self, members: _Members, blob: str, prefix: str) -> _Outcome:
         files = await self._disk.run(lambda: [member for member in members if member[1].is_file()])

@@ -27,7 +27,6 @@ from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.driver.output import Output
 from reef_azbatch.driver.process import Process
 from reef_azbatch.errors import BadInput, GangFailed, JobEnded, ReefError
-from reef_azbatch.protocol.contract import MATCHED_NOTHING
 from reef_azbatch.settings import Settings
 from reef_azbatch.storage.file_scan import Scanned, StrPath
 from reef_azbatch.units import counted, parse_count
@@ -145,15 +144,8 @@ class Gang:
         """What the ranks in `exits` produced, or should have, that did not arrive."""
         exits = self.exits
         # It is usual for one rank alone to write the results, and for a finished run to drop its checkpoint.
-        unmatched = set.intersection(*(set(exited.output_errors) for exited in exits)) if exits else set()
-        if self._checkpoint:
-            unmatched.discard(f"The pattern {self._checkpoint.name!r} {MATCHED_NOTHING}")
-        return [
-            f"Rank {exited.process.tag}: {error}"
-            for exited in exits
-            for error in exited.output_errors
-            if error in unmatched or not error.endswith(MATCHED_NOTHING)
-        ]
+        missing = set.intersection(*(set(exited.unmatched) for exited in exits)) if exits else set()
+        return _output_errors(exits, missing - {self._checkpoint.name} if self._checkpoint else missing)
 
     def wait(self, timeout: float | None = None) -> list[Exited]:
         """Read the manager's events until every rank has exited with code 0, and return `exits`.
@@ -249,7 +241,7 @@ class Gang:
         why = f" Giving up after {counted(self.restarted, 'restart')}." if self.restarted else ""
         if not failure.final and self.restarted < self._restarts:
             # The next attempt goes on from whatever arrived, and nothing else would say what did not.
-            errors = [error for error in self.output_errors if not error.endswith(MATCHED_NOTHING)]
+            errors = _output_errors(self.exits, set())
             message = f"{failure.message} {_first_of(errors)}" if errors else failure.message
             self.restarted += 1
             try:
@@ -276,6 +268,15 @@ class Gang:
                     f"Could not put the checkpoint together in {into}: {error.strerror}. Each rank's part is "
                     "beside it; make room, and resume from one of those."
                 ) from error
+
+
+def _output_errors(exits: list[Exited], missing: set[str]) -> list[str]:
+    """Of the patterns that matched nothing, only those in `missing` count."""
+    return [
+        f"Rank {exited.process.tag}: {error}"
+        for exited in exits
+        for error in exited.output_errors_but(set(exited.unmatched) - missing)
+    ]
 
 
 def _first_of(errors: list[str]) -> str:
