@@ -1,12 +1,12 @@
-"""An open account, and the way from blocking code to it."""
+"""Opens an account, and lets blocking code call it."""
 
 import asyncio
 import contextlib
 import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from reef_azbatch.cloud.batch import Batch
@@ -17,10 +17,13 @@ from reef_azbatch.cloud.jobs import JobIdentity, Jobs
 from reef_azbatch.cloud.pools import Pools
 from reef_azbatch.cloud.tasks import Tasks
 from reef_azbatch.errors import BadInput, PassingError, SettingsError
+from reef_azbatch.jobs.records import Records, manifest_blob, record_blob
 from reef_azbatch.settings import Settings
 
 T = TypeVar("T")
+U = TypeVar("U")
 
+PARALLEL_CALLS = 16
 # A wait in slices, because on Windows Ctrl-C does not interrupt one.
 _SLICE_SECONDS = 0.2
 
@@ -42,6 +45,12 @@ class Account:
     def tasks(self, job_id: str) -> Tasks:
         return Tasks(self.batch, job_id, self.settings)
 
+    def records(self, job_id: str) -> Records:
+        return Records(self.blobs, record_blob(job_id, ""))
+
+    async def discard_manifest(self, job_id: str, *, retry_timeout: float = 0) -> None:
+        await self.blobs.discard(manifest_blob(job_id), retry_timeout=retry_timeout)
+
     async def soon(self, call: Awaitable[T]) -> T:
         """Bounds a call that was made for a driver, which would try for ever."""
         try:
@@ -50,6 +59,25 @@ class Account:
             raise PassingError(
                 f"Azure did not answer within {self.retry_timeout:g} s. Try again, or raise service_timeout."
             ) from None
+
+
+async def in_parallel(
+    work: Callable[[T], Awaitable[U]], items: Iterable[T], limit: int = PARALLEL_CALLS
+) -> list[U]:
+    """Call `work` for each item, `limit` at a time. The first failure cancels the rest, and is raised."""
+    slots = asyncio.Semaphore(limit)
+
+    async def call(item: T) -> U:
+        async with slots:
+            return await work(item)
+
+    tasks = [asyncio.create_task(call(item)) for item in items]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 @contextlib.asynccontextmanager
@@ -82,8 +110,8 @@ class Connection:
     account: Account
     _loop: asyncio.AbstractEventLoop
 
-    def run(self, work: Callable[[Account], Awaitable[T]]) -> T:
-        return _wait(self._loop, lambda: work(self.account))
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return _wait(self._loop, work)
 
 
 @contextlib.contextmanager
@@ -104,29 +132,26 @@ def connect(settings: Settings) -> Iterator[Connection]:
 
     try:
         opening = opened(settings, retry_timeout=settings.service_timeout)
-        yield Connection(_wait(loop, lambda: stack.enter_async_context(opening)), loop)
+        yield Connection(_wait(loop, stack.enter_async_context(opening)), loop)
     finally:
         # An abandoned `logs` may be closed at exit, when the thread no longer runs.
         if not sys.is_finalizing():
             try:
-                _wait(loop, close)
+                _wait(loop, close())
             finally:
                 loop.call_soon_threadsafe(loop.stop)
                 thread.join()
                 loop.close()
 
 
-def run(settings: Settings, work: Callable[[Account], Awaitable[T]]) -> T:
+def run(settings: Settings, work: Callable[[Account], Coroutine[Any, Any, T]]) -> T:
     with connect(settings) as connection:
-        return connection.run(work)
+        return connection.run(work(connection.account))
 
 
-def _wait(loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> T:
-    async def perform() -> T:
-        return await work()
-
+def _wait(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
     done = threading.Event()
-    future = asyncio.run_coroutine_threadsafe(perform(), loop)
+    future = asyncio.run_coroutine_threadsafe(work, loop)
     future.add_done_callback(lambda _: done.set())
     while not done.wait(_SLICE_SECONDS):
         pass

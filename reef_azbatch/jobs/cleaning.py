@@ -14,7 +14,7 @@ from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, lasting, run
 from reef_azbatch.jobs.diagnosis import why_ended
 from reef_azbatch.jobs.liveness import State, judge
-from reef_azbatch.jobs.records import Outcome, Records, Submission
+from reef_azbatch.jobs.records import Outcome, Submission
 from reef_azbatch.settings import INPUTS_CONTAINER, Settings
 from reef_azbatch.storage.layout import LAYOUT, locator_blob
 from reef_azbatch.units import counted
@@ -112,7 +112,7 @@ async def _may_run_elsewhere(account: Account, job_id: str, item: Listed) -> boo
     if item.blob == locator_blob(job_id):
         return True  # It does not say whose it is.
     try:
-        submission = await Records(account, job_id).read(Submission, records.SUBMISSION)
+        submission = await account.records(job_id).read(Submission, records.SUBMISSION)
     except ReefError:
         return True
     return submission is not None and submission.account != account.host
@@ -144,15 +144,15 @@ async def _clean_job(account: Account, job: JobFacts, reason: str, dry_run: bool
 
 async def _keep_ending(account: Account, job: JobFacts, reason: str) -> None:
     """If only Batch knows how a submitted job ended, write that down before Batch forgets."""
-    shelf = Records(account, job.id)
-    names = await shelf.sizes()
+    stored = account.records(job.id)
+    names = await stored.sizes()
     if records.OUTCOME in names:
         return
     started = any(name.startswith(records.RUN_PREFIX) for name in names)
     if job.view.is_over:
         reason = await account.soon(why_ended(account, job.id, job, started=started))
     error = f"The driver {'was cut short' if started else 'never started'}. {reason}"
-    await shelf.write(records.OUTCOME, Outcome(time.time(), cancelled=records.CANCEL in names, error=error))
+    await stored.write(records.OUTCOME, Outcome(time.time(), cancelled=records.CANCEL in names, error=error))
 
 
 async def _clean_blob(

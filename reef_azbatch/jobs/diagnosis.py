@@ -8,7 +8,9 @@ from reef_azbatch.core.views import JobState, NodeState, TaskView
 from reef_azbatch.core.waiting import ordinary_reason, pool_troubles
 from reef_azbatch.jobs.account import Account
 from reef_azbatch.jobs.liveness import describe_end
-from reef_azbatch.jobs.records import FAILURE, TASK_ID, Records
+from reef_azbatch.jobs.records import FAILURE, TASK_ID
+
+DELETED = "Its Batch job has been deleted."
 
 
 async def why_waiting(account: Account, job: JobFacts) -> str:
@@ -51,10 +53,10 @@ async def is_stuck(account: Account, job: JobFacts) -> bool:
 
 async def why_ended(account: Account, job_id: str, job: JobFacts | None, *, started: bool) -> str:
     """For a job that is over, although its runner stored no outcome."""
-    if report := await Records(account, job_id).content(FAILURE):
+    if report := await account.records(job_id).content(FAILURE):
         return f"Its task failed:\n{report.decode(errors='replace').strip()}"
     if job is None or job.view.state is JobState.DELETED:
-        return "Its Batch job has been deleted."
+        return DELETED
     if job.view.pool_failure:
         return _refused(job)
     if job.view.head_exited:

@@ -19,9 +19,9 @@ import xxhash
 from reef_azbatch.cloud.blobs import Listed
 from reef_azbatch.errors import BadInput, ReefError, ServiceError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account
+from reef_azbatch.jobs.account import Account, in_parallel
 from reef_azbatch.jobs.liveness import State
-from reef_azbatch.jobs.records import Outcome, Records
+from reef_azbatch.jobs.records import Outcome
 from reef_azbatch.jobs.status import DriverState, read_status
 from reef_azbatch.protocol import archive
 from reef_azbatch.storage.content import download_archive
@@ -62,32 +62,33 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
             f"Job {job_id} may still be running, and its driver may need its outputs. Fetch without "
             "--delete, or wait for the job's end."
         )
-    outcome = await Records(account, status.id).read(Outcome, records.OUTCOME)
+    outcome = await account.records(status.id).read(Outcome, records.OUTCOME)
     stored = await account.blobs.under(job_blob(status.id, ""))
     removed = set(outcome.removed if outcome else ())
     kept = [item for item in stored if item.blob.name not in removed]
     archives = _places(status.id, kept, outcome.places if outcome else {})
     ledger = FetchLedger(folder, status.id)
-    versions = {item.blob.name: f"{item.etag} {place}" for item, place in archives}
+    versions = {item.blob.name: f"{item.etag} {place}" for place, item in archives.items()}
     await asyncio.to_thread(ledger.remove_outdated, versions, removed)
     may_change = status.driver is not None and not complete
     target = _Target(folder, overwrite)
-    turns = asyncio.Semaphore(PARALLEL_DOWNLOADS)
     errors: list[str] = []
 
-    async def bring(item: Listed, place: str) -> bool:
-        """Returns whether it was deleted from storage."""
+    async def bring(place: str) -> bool:
+        """Returns whether the archive was deleted from storage."""
+        item = archives[place]
         sha256 = outcome.files_sha256 if outcome and not place else None
         note = partial(ledger.add, item.blob.name, versions[item.blob.name]) if may_change else None
-        async with turns:
-            try:
-                whole = await _download(account, item, sha256, target, place, note)
-                return whole and delete and await account.blobs.delete(item)
-            except (ReefError, OSError, archive.UnsafeArchive) as error:
-                # A live driver deletes what it has collected.
-                if not (isinstance(error, ServiceError) and error.status == 404):
-                    errors.append(f"{item.blob} was not fetched, and stays in storage. {error}")
-                return False
+        try:
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as unpacked:
+                await download_archive(account.blobs, item.blob, item.size, Path(unpacked), sha256)
+                whole = await asyncio.to_thread(target.merge, Path(unpacked), place, note)
+            return whole and delete and await account.blobs.delete(item)
+        except (ReefError, OSError, archive.UnsafeArchive) as error:
+            # A live driver deletes what it has collected.
+            if not (isinstance(error, ServiceError) and error.status == 404):
+                errors.append(f"{item.blob} was not fetched, and stays in storage. {error}")
+            return False
 
     if archives:
         try:
@@ -95,7 +96,7 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
         except OSError as error:
             raise BadInput(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from None
     try:
-        deleted = sum(await asyncio.gather(*(bring(*item) for item in archives)))
+        deleted = sum(await in_parallel(bring, archives, PARALLEL_DOWNLOADS))
     finally:
         with target.turn:
             try:
@@ -118,8 +119,8 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
     return Fetched(folder, written, unchanged, conflicts, tuple(errors), deleted, complete, skipped)
 
 
-def _places(job_id: str, stored: list[Listed], given: dict[str, str]) -> list[tuple[Listed, str]]:
-    """Each archive, with the folder that it goes in. The driver's own files go at the top."""
+def _places(job_id: str, stored: list[Listed], given: dict[str, str]) -> dict[str, Listed]:
+    """Each archive, by the folder that it goes in. The driver's own files go at the top."""
     places: dict[str, Listed] = {}
     prefix = job_blob(job_id, "").name
     # After a rerun two processes may have had the same folder. Unless the driver has said which had the name,
@@ -131,15 +132,7 @@ def _places(job_id: str, stored: list[Listed], given: dict[str, str]) -> list[tu
         elif not name.startswith(records.FOLDER) and (path := PurePosixPath(name)).suffix == ".tar":
             spare = f"{path.stem}.{path.parts[0]}"
             places[spare if path.stem in places or given.get(item.blob.name) == spare else path.stem] = item
-    return [(item, place) for place, item in places.items()]
-
-
-async def _download(
-    account: Account, item: Listed, sha256: str | None, target: "_Target", place: str, note: OnWritten
-) -> bool:
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.folder) as unpacked:
-        await download_archive(account.blobs, item.blob, item.size, Path(unpacked), sha256)
-        return await asyncio.to_thread(target.merge, Path(unpacked), place, note)
+    return places
 
 
 class _Target:

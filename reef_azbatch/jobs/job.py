@@ -17,7 +17,7 @@ from reef_azbatch.jobs.diagnosis import is_stuck, why_waiting
 from reef_azbatch.jobs.fetching import Fetched, fetch
 from reef_azbatch.jobs.liveness import State
 from reef_azbatch.jobs.logs import LogChunk, LogReader
-from reef_azbatch.jobs.records import Cancel, Outcome, Records
+from reef_azbatch.jobs.records import Cancel, Outcome
 from reef_azbatch.jobs.status import DriverState, JobStatus, read_all, read_status
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_batch_id, parse_path
@@ -89,10 +89,10 @@ class Job:
                 if number == 0:
                     if status.driver is None:
                         raise BadInput(f"Job {self.id} was not submitted, so it has no log. {status.message}")
-                    reader = LogReader(status.id)
+                    reader = LogReader(connection.account.records(status.id))
                 try:
-                    connection.run(reader.look)
-                    while chunk := connection.run(reader.next):
+                    connection.run(reader.look())
+                    while chunk := connection.run(reader.next()):
                         yield chunk
                 except PassingError:
                     if not follow or status.state is State.FINISHED:
@@ -127,7 +127,8 @@ class Job:
 
     def _watch(self, connection: Connection, on_status: OnStatus | None) -> Iterator[JobStatus]:
         """The status at each poll, up to the first that says finished."""
-        status, reported = connection.run(self._status), None
+        account = connection.account
+        status, reported = connection.run(self._status(account)), None
         while True:
             if on_status and status != reported:
                 on_status(reported := status)
@@ -138,8 +139,8 @@ class Job:
             try:
                 if status.driver is DriverState.WAITING and not status.runs:
                     with contextlib.suppress(ServiceError):  # One who may only read can still watch.
-                        connection.run(lambda account: account.soon(self._end_if_stuck(account)))
-                status = connection.run(self._status)
+                        connection.run(account.soon(self._end_if_stuck(account)))
+                status = connection.run(self._status(account))
             except PassingError:
                 continue  # The job goes on through an outage, which has been logged, and so does watching.
 
@@ -150,8 +151,8 @@ class Job:
             return
         error = f"The driver never started. {await why_waiting(account, job)}"
         await account.job(job.id).terminate(retry_timeout=account.retry_timeout, reason=STUCK_REASON)
-        await account.blobs.discard(records.manifest_blob(job.id), retry_timeout=0)
-        await Records(account, job.id).write(records.OUTCOME, Outcome(time.time(), error=error))
+        await account.discard_manifest(job.id)
+        await account.records(job.id).write(records.OUTCOME, Outcome(time.time(), error=error))
 
     async def _cancel(self, force: bool, grace: float, account: Account) -> JobStatus:
         job = await account.inventory.job(self.id)
@@ -167,11 +168,11 @@ class Job:
                 await asyncio.wait_for(asking, FORCE_SECONDS if force else grace + STORING_SECONDS)
         await account.job(job.id).terminate(retry_timeout=account.retry_timeout, reason=CANCEL_REASON)
         if submitted:
-            await account.blobs.discard(records.manifest_blob(job.id), retry_timeout=0)
+            await account.discard_manifest(job.id)
         return await self._status(account)
 
     async def _ask_to_end(self, account: Account, job_id: str, grace: float, *, wait: bool) -> None:
-        await Records(account, job_id).write(records.CANCEL, Cancel(grace))
+        await account.records(job_id).write(records.CANCEL, Cancel(grace))
         while wait:
             status = await self._status(account)
             if status.driver is not DriverState.RUNNING or status.state is not State.LIVE:

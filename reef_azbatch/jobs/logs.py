@@ -98,24 +98,23 @@ class LogWriter:
 class LogReader:
     """Remembers how far it has read."""
 
-    def __init__(self, job_id: str) -> None:
-        self._job_id = job_id
+    def __init__(self, records: Records) -> None:
+        self._records = records
         self._sizes: dict[str, int] = {}
         self._read: dict[str, int] = {}
 
-    async def look(self, account: Account) -> None:
-        sizes = await Records(account, self._job_id).sizes()
-        logs = [name for name in sizes if name.startswith(LOG_PREFIX)]
+    async def look(self) -> None:
+        sizes = await self._records.sizes(LOG_PREFIX)
         # Within a part stdout comes first, so that a traceback is the last thing that is seen.
-        logs.sort(key=lambda name: (name.partition(".")[0], name.endswith(".stderr")))
+        logs = sorted(sizes, key=lambda name: (name.partition(".")[0], name.endswith(".stderr")))
         self._sizes = {name: sizes[name] for name in logs}
 
-    async def next(self, account: Account) -> LogChunk | None:
+    async def next(self) -> LogChunk | None:
         """More of what was there at the last `look`, or None."""
         for name, size in self._sizes.items():
             if (offset := self._read.get(name, 0)) < size:
-                blob = record_blob(self._job_id, name)
-                data = await account.blobs.read_part(blob, offset, min(BLOCK_BYTES, size - offset))
+                blob = self._records.blob(name)
+                data = await self._records.blobs.read_part(blob, offset, min(BLOCK_BYTES, size - offset))
                 self._read[name] = offset + len(data)
                 return LogChunk("stderr" if name.endswith(".stderr") else "stdout", data)
         return None

@@ -4,14 +4,20 @@ docs/jobs.md describes the format. Each record is written once, by one party.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
 
-from reef_azbatch.cloud.blobs import Blob
+from reef_azbatch.cloud.blobs import Blob, Blobs
 from reef_azbatch.cloud.placement import Head
-from reef_azbatch.jobs.account import Account
+from reef_azbatch.errors import ReefError
+from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.settings import INPUTS_CONTAINER
+from reef_azbatch.storage.content import download, download_archive, upload
 from reef_azbatch.storage.layout import LAYOUT, job_blob
-from reef_azbatch.storage.records import decode, encode
+from reef_azbatch.storage.records import R, decode, encode
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 TASK_ID = Head.DRIVER.value
 # In the job's metadata: marks it as submitted, and gives the seconds that its runner may take to start.
@@ -77,10 +83,6 @@ class Outcome:
     skipped: list[str] = field(default_factory=list)  # A sentence for each link or pipe that was not stored.
 
 
-Record = Manifest | Submission | Run | Cancel | Outcome
-R = TypeVar("R", bound=Record)
-
-
 def record_blob(job_id: str, name: str) -> Blob:
     return job_blob(job_id, FOLDER + name)
 
@@ -94,24 +96,57 @@ def run_name(number: int) -> str:
 
 
 class Records:
-    """The records of one job."""
+    """A folder of records and archives in storage. Every name is relative to the folder."""
 
-    def __init__(self, account: Account, job_id: str) -> None:
-        self._account = account
-        self._job_id = job_id
+    def __init__(self, blobs: Blobs, folder: Blob) -> None:
+        self.blobs = blobs
+        self.folder = folder
 
-    async def sizes(self) -> dict[str, int]:
-        """Of those that exist, by name, in order."""
-        folder = record_blob(self._job_id, "")
-        listed = await self._account.blobs.under(folder)
-        return {item.blob.name.removeprefix(folder.name): item.size for item in listed}
+    def blob(self, name: str) -> Blob:
+        return Blob(self.folder.container, self.folder.name + name)
+
+    async def sizes(self, prefix: str = "") -> dict[str, int]:
+        """The size of each blob whose name starts with `prefix`, in the order of their names."""
+        listed = await self.blobs.under(self.blob(prefix))
+        return {item.blob.name.removeprefix(self.folder.name): item.size for item in listed}
 
     async def content(self, name: str) -> bytes | None:
-        return await self._account.blobs.read(record_blob(self._job_id, name))
+        return await self.blobs.read(self.blob(name))
 
     async def read(self, kind: type[R], name: str) -> R | None:
         content = await self.content(name)
-        return None if content is None else decode(kind, content, record_blob(self._job_id, name))
+        return None if content is None else decode(kind, content, self.blob(name))
 
-    async def write(self, name: str, record: Record) -> None:
-        await self._account.blobs.write(record_blob(self._job_id, name), encode(record))
+    async def require(self, kind: type[R], name: str) -> R:
+        if (record := await self.read(kind, name)) is None:
+            raise self._missing(name)
+        return record
+
+    async def write(self, name: str, record: "DataclassInstance") -> None:
+        await self.blobs.write(self.blob(name), encode(record))
+
+    async def discard(self, name: str, *, retry_timeout: float = 5) -> None:
+        await self.blobs.discard(self.blob(name), retry_timeout=retry_timeout)
+
+    async def upload(self, name: str, file: IO[bytes]) -> None:
+        await upload(self.blobs, self.blob(name), file)
+
+    async def download(self, name: str, path: Path) -> None:
+        with path.open("wb") as file:
+            await download(self.blobs, self.blob(name), await self._size(name), file)
+
+    async def unpack(self, name: str, into: Path, size: int | None = None) -> None:
+        """Unpack an archive into a new folder. Giving its `size` saves a call."""
+        into.mkdir()
+        try:
+            await download_archive(self.blobs, self.blob(name), size or await self._size(name), into)
+        except UnsafeArchive as error:
+            raise ReefError(f"Could not unpack {self.blob(name)}. {error}") from None
+
+    async def _size(self, name: str) -> int:
+        if (size := await self.blobs.size(self.blob(name))) is None:
+            raise self._missing(name)
+        return size
+
+    def _missing(self, name: str) -> ReefError:
+        return ReefError(f"{self.blob(name)} is missing from storage. Restore it, or start afresh.")

@@ -23,7 +23,7 @@ from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, opened
 from reef_azbatch.jobs.logs import LogWriter
-from reef_azbatch.jobs.records import Cancel, Input, Manifest, Outcome, Records, Run
+from reef_azbatch.jobs.records import Cancel, Input, Manifest, Outcome, Run
 from reef_azbatch.jobs.status import describe_rerun
 from reef_azbatch.jobs.workspace import Workspace
 from reef_azbatch.node.bootstrap.plan import USER_PYTHON
@@ -45,7 +45,7 @@ class Runner:
         self._account = account
         self._job_id = job_id
         self._manifest = manifest
-        self._records = Records(account, job_id)
+        self._records = account.records(job_id)
         self._tasks = account.tasks(job_id)
         self._workspace = Workspace(account, job_id, folder)
         self._joined = submitted.environment(account.settings, folder)
@@ -60,12 +60,10 @@ class Runner:
                 number = 1 + sum(name.startswith(records.RUN_PREFIX) for name in names)
                 await self._records.write(records.OUTCOME, await self._run(number))
         except (ReefError, OSError):
-            await self._discard_manifest()  # This failure ends the job, and no rerun will need the keys.
+            # This failure ends the job, and no rerun will need the keys.
+            await self._account.discard_manifest(self._job_id, retry_timeout=5)
             raise
-        await self._discard_manifest()
-
-    async def _discard_manifest(self) -> None:
-        await self._account.blobs.discard(records.manifest_blob(self._job_id), retry_timeout=5)
+        await self._account.discard_manifest(self._job_id, retry_timeout=5)
 
     async def _run(self, number: int) -> Outcome:
         left = await self._tasks_left() if number > 1 else []

@@ -1,6 +1,5 @@
 """What is known about a job, from Batch and from its records."""
 
-import asyncio
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timezone
 from enum import Enum
@@ -11,16 +10,13 @@ from reef_azbatch.cloud.inventory import JobFacts
 from reef_azbatch.core.views import TaskState
 from reef_azbatch.errors import BadInput, ReefError, ServiceError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account
-from reef_azbatch.jobs.diagnosis import why_ended, why_waiting
+from reef_azbatch.jobs.account import Account, in_parallel
+from reef_azbatch.jobs.diagnosis import DELETED, why_ended, why_waiting
 from reef_azbatch.jobs.liveness import State, judge
-from reef_azbatch.jobs.records import Outcome, Records, Run, Submission
+from reef_azbatch.jobs.records import Outcome, Run, Submission
 from reef_azbatch.settings import OUTPUTS_CONTAINER
 from reef_azbatch.storage.layout import LAYOUT, job_blob
 from reef_azbatch.units import counted
-
-PARALLEL_JOBS = 16
-_GONE = "Its Batch job has been deleted."
 
 
 class DriverState(str, Enum):
@@ -76,35 +72,33 @@ async def read_all(account: Account) -> list[JobStatus]:
     found: dict[str, JobFacts | None] = {job.id: job for job in await account.inventory.jobs()}
     for job_id in await account.blobs.folders(Blob(OUTPUTS_CONTAINER, f"{LAYOUT}/")):
         found.setdefault(job_id, None)
-    turns = asyncio.Semaphore(PARALLEL_JOBS)
 
-    async def describe(job_id: str, job: JobFacts | None) -> JobStatus:
-        async with turns:
-            try:
-                # It may have been made since the list.
-                return await _describe(account, job_id, job or await account.inventory.job(job_id))
-            except ServiceError:
-                raise
-            except ReefError as error:  # One unreadable record must not hide the other jobs.
-                return JobStatus(job_id, State.UNKNOWN, str(error))
+    async def describe(job_id: str) -> JobStatus:
+        try:
+            # It may have been made since the list.
+            return await _describe(account, job_id, found[job_id] or await account.inventory.job(job_id))
+        except ServiceError:
+            raise
+        except ReefError as error:  # One unreadable record must not hide the other jobs.
+            return JobStatus(job_id, State.UNKNOWN, str(error))
 
-    statuses = await asyncio.gather(*(describe(*item) for item in found.items()))
+    statuses = await in_parallel(describe, found)
     return sorted(statuses, key=lambda status: (status.created or _moment(0), status.id))
 
 
 async def _describe(account: Account, job_id: str, job: JobFacts | None) -> JobStatus:
-    status = JobStatus(job_id, State.FINISHED, _GONE)
+    status = JobStatus(job_id, State.FINISHED, DELETED)
     if job:
         status = JobStatus(job_id, *await judge(account, job), _moment(job.created), job.pool_id)
         if status.state is State.FOREIGN or records.SUBMITTED_KEY not in job.metadata:
             return status
-    shelf = Records(account, job_id)
-    names = await shelf.sizes()
-    if not names or (submission := await shelf.read(Submission, records.SUBMISSION)) is None:
+    stored = account.records(job_id)
+    names = await stored.sizes()
+    if not names or (submission := await stored.read(Submission, records.SUBMISSION)) is None:
         return status
     runs = [name for name in names if name.startswith(records.RUN_PREFIX)]
     status = replace(status, script=submission.script, runs=len(runs), created=_moment(submission.submitted))
-    if records.OUTCOME in names and (outcome := await shelf.read(Outcome, records.OUTCOME)):
+    if records.OUTCOME in names and (outcome := await stored.read(Outcome, records.OUTCOME)):
         status = _with_outcome(status, outcome)
     elif job is None and submission.account not in (None, account.host):
         message = f"It belongs to the Batch account at {submission.account}, which shares this storage."
@@ -112,7 +106,7 @@ async def _describe(account: Account, job_id: str, job: JobFacts | None) -> JobS
     elif job is None or job.view.is_over:
         if job:  # One that is not listed may be about to be made.
             # No runner is left to delete the keys that this may hold.
-            await account.blobs.discard(records.manifest_blob(job_id), retry_timeout=0)
+            await account.discard_manifest(job_id)
         why = await account.soon(why_ended(account, job_id, job, started=bool(runs)))
         status = replace(
             status,
@@ -121,7 +115,7 @@ async def _describe(account: Account, job_id: str, job: JobFacts | None) -> JobS
         )
     else:
         status = await account.soon(_under_way(account, job, status))
-    if len(runs) > 1 and (run := await shelf.read(Run, runs[-1])):
+    if len(runs) > 1 and (run := await stored.read(Run, runs[-1])):
         status = replace(status, message=f"{status.message} {describe_rerun(run)}")
     return status
 

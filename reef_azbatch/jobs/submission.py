@@ -21,7 +21,7 @@ from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, lasting, run
 from reef_azbatch.jobs.job import Job
 from reef_azbatch.jobs.node_settings import settings_for_node
-from reef_azbatch.jobs.records import Input, Manifest, Records, Submission
+from reef_azbatch.jobs.records import Input, Manifest, Submission
 from reef_azbatch.node.thread_limits import OMP, thread_limits
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_list
@@ -139,7 +139,7 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
     try:
         await blobs.write(records.manifest_blob(identity.id), encode(manifest))
         submission = Submission(manifest.script, time.time(), account.host)
-        await Records(account, identity.id).write(records.SUBMISSION, submission)
+        await account.records(identity.id).write(records.SUBMISSION, submission)
         await persist(create, retry_timeout=account.retry_timeout)
     except BaseException:
         await _withdraw(account, job)
@@ -150,8 +150,8 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
 async def _withdraw(account: Account, job: Jobs) -> None:
     """The caller never learns this job's id, so it must not run."""
     # Without its manifest the task fails, which also ends a job whose creation is still on its way.
-    await account.blobs.discard(records.manifest_blob(job.id), retry_timeout=5)
+    await account.discard_manifest(job.id, retry_timeout=5)
     with contextlib.suppress(ServiceError):
         if await job.is_ours(retry_timeout=5):
             await job.terminate(retry_timeout=5)
-    await account.blobs.discard(records.record_blob(job.id, records.SUBMISSION), retry_timeout=0)
+    await account.records(job.id).discard(records.SUBMISSION, retry_timeout=0)

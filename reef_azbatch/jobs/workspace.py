@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.errors import ReefError
-from reef_azbatch.jobs.account import Account
+from reef_azbatch.jobs.account import Account, in_parallel
 from reef_azbatch.jobs.records import FILES, Input, record_blob
 from reef_azbatch.node.files.matching import Selection
 from reef_azbatch.protocol import archive
@@ -61,22 +61,16 @@ class Workspace:
 
     async def store_changes(self) -> Stored:
         """Store the driver's new and changed files, and once more each folder of outputs that it changed."""
-        listed = await self._account.blobs.under(job_blob(self._job_id, ""))
+        blobs = self._account.blobs
+        listed = await blobs.under(job_blob(self._job_id, ""))
         stored = Stored()
         archives = await asyncio.to_thread(self._sort, {item.blob.name: item.blob for item in listed}, stored)
-        turns = asyncio.Semaphore(PARALLEL_UPLOADS)
         own = record_blob(self._job_id, FILES)
 
-        async def store(blob: Blob, members: Members) -> None:
+        async def store(blob: Blob) -> None:
+            members, scratch = archives[blob].items(), self.folder.parent
             try:
-                async with turns:
-                    sha256 = await upload_archive(
-                        self._account.blobs,
-                        blob,
-                        members.items(),
-                        scratch=self.folder.parent,
-                        missing_ok=True,
-                    )
+                sha256 = await upload_archive(blobs, blob, members, scratch=scratch, missing_ok=True)
             except (ReefError, OSError) as error:
                 what = "The files that it left" if blob == own else f"Its changes to the outputs in {blob}"
                 stored.errors.append(f"{what} were not stored. {error}")
@@ -84,7 +78,7 @@ class Workspace:
                 if blob == own:
                     stored.sha256 = sha256
 
-        await asyncio.gather(*(store(*item) for item in archives.items()))
+        await in_parallel(store, archives, PARALLEL_UPLOADS)
         stored.skipped, stored.errors = _shortened(stored.skipped), _shortened(stored.errors)
         return stored
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import BadInput
-from reef_azbatch.storage import records
 from reef_azbatch.work.sweep.description import file_differences
 from reef_azbatch.work.sweep.ledger import Ledger
 
@@ -20,16 +19,16 @@ class BlobVersions:
 def check_blobs(
     manager: ResourceManager,
     ledger: Ledger,
-    read: Callable[[], bytes | None],
-    write: Callable[[bytes], object],
+    read: Callable[[], BlobVersions | None],
+    write: Callable[[BlobVersions], object],
 ) -> None:
     """Compare the manager's blobs with the record, or make the record if there is nothing yet to mix."""
     if not (now := manager._blob_versions()):
         return
     if not ledger.done or (record := read()) is None:
-        write(records.encode(BlobVersions(now)))
+        write(BlobVersions(now))
         return
-    before = records.decode(BlobVersions, record, BLOBS).versions
+    before = record.versions
     for change in file_differences(before, now, before.keys() | now.keys(), "The blob"):
         raise BadInput(
             f"The sweep's results so far come from other inputs. {change} Undo that to resume, or start anew."

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reef_azbatch.errors import BadInput, ReefError
-from reef_azbatch.jobs import records
+from reef_azbatch.jobs.account import Account, in_parallel
+from reef_azbatch.jobs.records import FILES, Records
 from reef_azbatch.journal.records import SUBMITTED_FOLDER, SUFFIX
 from reef_azbatch.work.sweep.description import Description
 from reef_azbatch.work.sweep.folder import ITEMS, ResultsFolder, saving
 from reef_azbatch.work.sweep.items import ItemList
-from reef_azbatch.work.sweep.store import Store, StoredTry, for_each
+from reef_azbatch.work.sweep.store import Store, StoredTry
 
 
 @dataclass(frozen=True)
@@ -24,20 +25,33 @@ class Fetched:
     unchanged: int  # Those that were there already.
 
 
-async def fetch(store: Store, description: Description, folder: ResultsFolder, *, verify: bool) -> Fetched:
-    """Nothing that is in the folder is changed, so this can be repeated, also after any death."""
+async def fetch(account: Account, id: str, path: Path, *, verify: bool) -> Fetched:
+    """Nothing that is in the folder is changed, so this can be repeated, also after a crash."""
+    store = Store(account.blobs, id)
+    description = await store.description()
+    with ResultsFolder(path) as folder:
+        fetched = await _bring_tries(store, description, folder, verify)
+        for round in await store.rounds():
+            if round.job_id:
+                await _bring_journals(account.records(round.job_id), round.job_id, folder)
+    return fetched
+
+
+async def _bring_tries(
+    store: Store, description: Description, folder: ResultsFolder, verify: bool
+) -> Fetched:
     if (earlier := folder.description()) is None:
-        with saving(folder.path), (folder.work / ITEMS).open("wb") as file:
-            await store.download(store.blob(ITEMS), file)
+        with saving(folder.path):
+            await store.download(ITEMS, folder.work / ITEMS)
         folder.create(description, ItemList(folder.work / ITEMS, description.count))
     elif earlier.id != description.id:
         raise BadInput(f"{folder.path} holds the results of another sweep. Name another folder.")
     new = unchanged = 0
 
     async def download(stored: StoredTry) -> Path:
-        staged = folder.work / stored.listed.blob.name.removeprefix(store.blob("").name).replace("/", "-")
+        staged = folder.work / stored.name.replace("/", "-")
         with saving(folder.path):
-            await store.unpack(stored.listed.blob, staged, stored.listed.size)
+            await store.unpack(stored.name, staged, stored.size)
         return staged
 
     async def bring(stored: StoredTry) -> None:
@@ -51,12 +65,9 @@ async def fetch(store: Store, description: Description, folder: ResultsFolder, *
     async for page in store.pages(description.count):
         places = {stored.entry.place(description.count): stored for stored in page}
         there = {place: stored for place, stored in places.items() if (folder.path / place).exists()}
-        await for_each([stored for place, stored in places.items() if place not in there], bring)
-        await for_each(list(there.values()) if verify else [], compare)
+        await in_parallel(bring, [stored for place, stored in places.items() if place not in there])
+        await in_parallel(compare, there.values() if verify else ())
         new, unchanged = new + len(places) - len(there), unchanged + len(there)
-    for round in await store.rounds():
-        if round.job_id:
-            await _bring_journals(store, round.job_id, folder)
     return Fetched(folder.path, new, unchanged)
 
 
@@ -72,14 +83,14 @@ def _compare(stored: Path, place: Path) -> None:
     shutil.rmtree(stored, ignore_errors=True)
 
 
-async def _bring_journals(store: Store, job_id: str, folder: ResultsFolder) -> None:
+async def _bring_journals(records: Records, job_id: str, folder: ResultsFolder) -> None:
     """They are among the files that the job's driver left, which are stored once, as it ends."""
-    journals, files = folder.path / SUBMITTED_FOLDER, records.record_blob(job_id, records.FILES)
+    journals = folder.path / SUBMITTED_FOLDER
     if any(journals.glob(f"{glob.escape(job_id)}.*")):
         return
-    if (size := await store.account.blobs.size(files)) is not None:
+    if size := (await records.sizes(FILES)).get(FILES):
         with saving(folder.path):
-            await store.unpack(files, staged := folder.work / job_id, size)
+            await records.unpack(FILES, staged := folder.work / job_id, size)
             for journal in (staged / SUBMITTED_FOLDER).glob(f"*{SUFFIX}"):
                 journals.mkdir(exist_ok=True)
                 if not os.path.lexists(journals / journal.name):

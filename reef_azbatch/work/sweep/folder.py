@@ -15,7 +15,7 @@ from reef_azbatch.journal.records import SUBMITTED_FOLDER
 from reef_azbatch.storage import records
 from reef_azbatch.storage.folder_contents import SWEEP_FOLDER, SWEEP_LOCK
 from reef_azbatch.work.sweep import variables
-from reef_azbatch.work.sweep.blob_versions import BLOBS
+from reef_azbatch.work.sweep.blob_versions import BLOBS, BlobVersions
 from reef_azbatch.work.sweep.description import (
     Description,
     differences,
@@ -168,13 +168,13 @@ class ResultsFolder:
             target.parent.mkdir(exist_ok=True)
             staged.rename(target)
 
-    def blob_record(self) -> bytes | None:
+    def blob_record(self) -> BlobVersions | None:
         file = self._private / BLOBS
-        return file.read_bytes() if file.exists() else None
+        return records.decode(BlobVersions, file.read_bytes(), file) if file.exists() else None
 
-    def record_blobs(self, record: bytes) -> None:
+    def record_blobs(self, record: BlobVersions) -> None:
         with saving(self.path):
-            self._replace(self._private / BLOBS, record)
+            self._replace(self._private / BLOBS, records.encode(record))
 
     def entries(self) -> Iterator[Entry]:
         """Every try that is here."""

@@ -10,7 +10,6 @@ from concurrent.futures import BrokenExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import ReefError
 from reef_azbatch.jobs.account import Account, Connection, connect
@@ -19,7 +18,7 @@ from reef_azbatch.storage import records
 from reef_azbatch.storage.file_scan import StrPath
 from reef_azbatch.storage.layout import output_blob
 from reef_azbatch.work.sweep import launch
-from reef_azbatch.work.sweep.blob_versions import BLOBS, check_blobs
+from reef_azbatch.work.sweep.blob_versions import BLOBS, BlobVersions, check_blobs
 from reef_azbatch.work.sweep.command_runner import CommandRunner, container_count
 from reef_azbatch.work.sweep.folder import ITEMS
 from reef_azbatch.work.sweep.items import ItemList
@@ -27,7 +26,7 @@ from reef_azbatch.work.sweep.launch import Launch
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
 from reef_azbatch.work.sweep.recorder import RESULT, Outcome, Recorder
 from reef_azbatch.work.sweep.secrets import Secrets
-from reef_azbatch.work.sweep.store import INPUTS, LAUNCH, Round, Store
+from reef_azbatch.work.sweep.store import INPUTS, LAUNCH, REQUIREMENTS, Round, Store
 
 PROGRESS_SECONDS = 60.0
 
@@ -56,29 +55,25 @@ class _Driver:
         self._run = connection.run
         self._settings = settings
         self._job_id = settings.in_job
-        self._id = id
+        self._store = Store(connection.account.blobs, id)
         self._round = round
         self._home = home
-        self.ledger = self._run(self._enter)
+        self.ledger = self._run(self._enter(connection.account))
 
     async def _enter(self, account: Account) -> Ledger:
-        store = Store(account, self._id)
+        store, number = self._store, self._round
         description, last = await store.description(), await store.last_round()
-        if last and last.number > self._round:
-            raise ReefError(f"Sweep {self._id} has been resumed by another job, so this one stops.")
-        await store.write_round(Round(self._round, account.batch.now(), self._job_id))
+        if last and last.number > number:
+            raise ReefError(f"Sweep {store.id} has been resumed by another job, so this one stops.")
+        round = Round(number, account.batch.now(), self._job_id)
+        await store.write(round.name, round)
         # A resumption tries failed items again. Batch's rerun of this very round does not.
-        return await store.ledger(description.count, forgive_before=self._round)
-
-    async def _unpack(self, account: Account) -> Launch:
-        store = Store(account, self._id)
-        with (self._home / ITEMS).open("wb") as file:
-            await store.download(store.blob(ITEMS), file)
-        await store.unpack(store.blob(INPUTS), self._home / "inputs")
-        return records.decode(Launch, await store.read(store.blob(LAUNCH)), store.blob(LAUNCH))
+        return await store.ledger(description.count, forgive_before=number)
 
     def work(self, containers: int, log: _Log) -> None:
-        record, inputs = self._run(self._unpack), self._home / "inputs"
+        self._run(self._store.download(ITEMS, self._home / ITEMS))
+        self._run(self._store.unpack(INPUTS, inputs := self._home / "inputs"))
+        record = self._run(self._store.require(Launch, LAUNCH))
         plan = record.read_plan(secrets := Secrets.received())
         plan = replace(plan, containers=containers or plan.containers)
         items = ItemList(self._home / ITEMS, self.ledger.count)
@@ -102,27 +97,23 @@ class _Driver:
                 )
                 mapper.run(container_count(manager, plan))
 
-    def _check_blobs(self, manager: ResourceManager) -> None:
-        def record(account: Account) -> Blob:
-            return Store(account, self._id).blob(BLOBS)
+    def discard_inputs(self) -> None:
+        for name in (LAUNCH, INPUTS, REQUIREMENTS):
+            self._run(self._store.discard(name))
 
+    def _check_blobs(self, manager: ResourceManager) -> None:
         check_blobs(
             manager,
             self.ledger,
-            lambda: self._run(lambda account: account.blobs.read(record(account))),
-            lambda content: self._run(lambda account: account.blobs.write(record(account), content)),
+            lambda: self._run(self._store.read(BlobVersions, BLOBS)),
+            lambda record: self._run(self._store.write(BLOBS, record)),
         )
 
     def _keep(self, entry: Entry, folder: Path) -> None:
         outcome = records.decode(Outcome, (folder / RESULT).read_bytes(), RESULT)
-        collected = (folder / "files").exists()
-
-        async def keep(account: Account) -> None:
-            await Store(account, self._id).keep(entry, self.ledger.count, self._round, folder)
-            if collected and outcome.process:  # The node's own copy, which would be stored twice.
-                await account.blobs.discard(output_blob(self._job_id, outcome.process), retry_timeout=5)
-
-        self._run(keep)
+        self._run(self._store.keep(entry, self.ledger.count, self._round, folder))
+        if outcome.process and (folder / "files").exists():  # The node's own copy would be stored twice.
+            self._run(self._store.blobs.discard(output_blob(self._job_id, outcome.process), retry_timeout=5))
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -146,7 +137,7 @@ def main() -> None:
             finally:
                 log.say(ledger.summary())
             if ledger.done == ledger.count:
-                connection.run(lambda account: Store(account, id).drop_launch())
+                driver.discard_inputs()
     except (ReefError, OSError, BrokenExecutor) as error:
         sys.exit(f"reef-azbatch: {error}")
     except KeyboardInterrupt:

@@ -1,6 +1,5 @@
 """Reads a detached sweep's results from storage into Python."""
 
-import asyncio
 import contextlib
 import io
 import itertools
@@ -17,14 +16,14 @@ from typing import IO, Any
 
 from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.errors import ReefError
-from reef_azbatch.jobs.account import Account, Connection
+from reef_azbatch.jobs.account import PARALLEL_CALLS, Connection, in_parallel
 from reef_azbatch.protocol.by_value import load_reply
 from reef_azbatch.storage import records
 from reef_azbatch.units import MIB
 from reef_azbatch.work.sweep.folder import saving
 from reef_azbatch.work.sweep.ledger import Ledger, Shelf
 from reef_azbatch.work.sweep.recorder import RESULT, Outcome
-from reef_azbatch.work.sweep.store import PARALLEL_CALLS, Store, StoredTry
+from reef_azbatch.work.sweep.store import Store, StoredTry
 
 VALUE, ERROR, TRACEBACK = "value.pickle", "error.pickle", "traceback.txt"
 _READ = (RESULT, VALUE, ERROR, TRACEBACK, "stdout")
@@ -95,30 +94,27 @@ class Result:
 
 def read_results(connection: Connection, id: str) -> Iterator[Result]:
     """In the order of the inputs, a few at a time."""
-
-    async def find(account: Account) -> Iterator[Blob]:
-        store = Store(account, id)
-        ledger, failures = Ledger((await store.description()).count), dict[int, StoredTry]()
-        async for page in store.pages(ledger.count):
-            for stored in page:
-                ledger.note(entry := stored.entry)
-                earlier = failures.get(entry.number)
-                if entry.shelf is Shelf.FAILED and not (earlier and earlier.entry.attempt > entry.attempt):
-                    failures[entry.number] = stored
-        return (
-            store.blob(f"{entry.place(ledger.count)}.tar")
-            if entry.shelf is Shelf.DONE
-            else failures[entry.number].listed.blob
-            for entry in filter(None, map(ledger.verdict, range(1, ledger.count + 1)))
-        )
-
-    async def read(blobs: list[Blob], account: Account) -> list[bytes]:
-        return await asyncio.gather(*(account.blobs.read_part(blob, 0, IN_MEMORY_BYTES) for blob in blobs))
-
-    found = connection.run(find)
-    while blobs := list(itertools.islice(found, PARALLEL_CALLS)):
-        for blob, head in zip(blobs, connection.run(partial(read, blobs)), strict=True):
+    store = Store(connection.account.blobs, id)
+    found = connection.run(_final_tries(store))
+    read_head = partial(store.blobs.read_part, offset=0, length=IN_MEMORY_BYTES)
+    while blobs := [store.blob(name) for name in itertools.islice(found, PARALLEL_CALLS)]:
+        for blob, head in zip(blobs, connection.run(in_parallel(read_head, blobs)), strict=True):
             yield _result(blob, _StoredTar(connection, blob, head))
+
+
+async def _final_tries(store: Store) -> Iterator[str]:
+    """The name of the archive that holds each finished item's result."""
+    ledger, failures = Ledger((await store.description()).count), dict[int, StoredTry]()
+    async for page in store.pages(ledger.count):
+        for stored in page:
+            ledger.note(entry := stored.entry)
+            earlier = failures.get(entry.number)
+            if entry.shelf is Shelf.FAILED and not (earlier and earlier.entry.attempt > entry.attempt):
+                failures[entry.number] = stored
+    return (
+        f"{entry.place(ledger.count)}.tar" if entry.shelf is Shelf.DONE else failures[entry.number].name
+        for entry in filter(None, map(ledger.verdict, range(1, ledger.count + 1)))
+    )
 
 
 class _StoredTar(io.RawIOBase):
@@ -126,7 +122,7 @@ class _StoredTar(io.RawIOBase):
 
     def __init__(self, connection: Connection, blob: Blob, head: bytes) -> None:
         self._run = connection.run
-        self._blob = blob
+        self._read_part = partial(connection.account.blobs.read_part, blob)
         self._start, self._block = 0, head
         self._position = 0
 
@@ -141,8 +137,7 @@ class _StoredTar(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         at = self._position
         if at < self._start or at + size > self._start + len(self._block):
-            length = max(size, IN_MEMORY_BYTES)
-            self._start, self._block = at, self._run(lambda it: it.blobs.read_part(self._blob, at, length))
+            self._start, self._block = at, self._run(self._read_part(at, max(size, IN_MEMORY_BYTES)))
         data = self._block[at - self._start : at - self._start + size]
         self._position += len(data)
         return data

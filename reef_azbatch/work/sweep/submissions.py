@@ -1,10 +1,10 @@
 """Puts a sweep into storage, and starts the jobs that work on it."""
 
 import contextlib
-import tempfile
 from collections.abc import Container, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
 
 from reef_azbatch import jobs
 from reef_azbatch.cloud.blob_urls import parse_blob_url
@@ -13,7 +13,6 @@ from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.jobs.account import Account, Connection, connect
 from reef_azbatch.jobs.node_settings import settings_for_node
 from reef_azbatch.settings import Settings
-from reef_azbatch.storage import records
 from reef_azbatch.storage.file_scan import Files, scan
 from reef_azbatch.work.sweep import launch, shipped, variables
 from reef_azbatch.work.sweep.description import describe, program_differences
@@ -38,20 +37,14 @@ def start(
     extras: Mapping[str, Path] | None = None,
 ) -> str:
     """Returns the new sweep's id. If it raises, nothing is left in storage."""
-    id, pieces = new_id(), scan(files, skip=settings.results_dir.resolve())
-    description = describe(
-        plan, items, pieces, id, describe_program(settings, settings.results_dir.resolve())
-    )
+    id, skip = new_id(), settings.results_dir.resolve()
+    pieces = scan(files, skip=skip)
+    description = describe(plan, items, pieces, id, describe_program(settings, skip))
     urls, secret = shipped.urls(pieces, with_sas=True), launch.secret_settings(settings)
     secrets = Secrets.of(plan.env, [*urls.values(), plan.outputs_to])
+    unsigned = plan.outputs_to and str(parse_blob_url(plan.outputs_to, "outputs_to"))
     record = Launch(
-        asdict(
-            replace(
-                plan,
-                env={},
-                outputs_to=plan.outputs_to and str(parse_blob_url(plan.outputs_to, "outputs_to")),
-            )
-        ),
+        asdict(replace(plan, env={}, outputs_to=unsigned)),
         shipped.urls(pieces, with_sas=False),
         {name: value for name, value in launch.settings_to_keep(settings).items() if name not in secret},
         has_requirements=bool(settings.requirements) and "requirements" not in secret,
@@ -60,31 +53,30 @@ def start(
         secret_settings=secret,
     )
 
-    async def upload(account: Account) -> None:
-        store = Store(account, id)
-        await account.blobs.prepare(retry_timeout=account.retry_timeout)
+    async def upload(store: Store) -> None:
+        await store.blobs.prepare(retry_timeout=settings.service_timeout)
         # First, so that what a killed upload leaves is listed, and can be deleted.
-        await account.blobs.write(store.blob(DESCRIPTION), records.encode(description))
+        await store.write(DESCRIPTION, description)
         with items.path.open("rb") as listed:
             await store.upload(ITEMS, listed)
         await store.upload(INPUTS, inputs)
         if record.has_requirements:
             await store.upload(REQUIREMENTS, requirements)
-        await account.blobs.write(store.blob(LAUNCH), records.encode(record))
+        await store.write(LAUNCH, record)
 
-    with connect(settings) as connection, tempfile.TemporaryFile() as inputs:
-        connection.run(lambda account: _check_pool(account, plan, send_keys))
+    with connect(settings) as connection, TemporaryFile() as inputs, TemporaryFile() as requirements:
+        connection.run(_check_pool(connection.account, plan, send_keys))
         launch.pack_inputs(inputs, settings, pieces, items if plan.each else None, extras or {})
-        with tempfile.TemporaryFile() as requirements:
-            if record.has_requirements:
-                launch.pack_requirements(requirements, settings)
-            try:
-                connection.run(upload)
-                _submit(connection, id, 1, settings, None, send_keys, secrets)
-            except BaseException:
-                with contextlib.suppress(ReefError):
-                    connection.run(lambda account: Store(account, id).delete())
-                raise
+        if record.has_requirements:
+            launch.pack_requirements(requirements, settings)
+        store = Store(connection.account.blobs, id)
+        try:
+            connection.run(upload(store))
+            _submit(connection, id, 1, settings, None, send_keys, secrets)
+        except BaseException:
+            with contextlib.suppress(ReefError):
+                connection.run(store.delete())
+            raise
     return id
 
 
@@ -99,16 +91,16 @@ def resume(
     has_results: bool,
     may_change: Container[str],
 ) -> None:
-    with connect(given) as connection, tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
-        store = Store(connection.account, id)
-        record = records.decode(Launch, connection.run(lambda _: store.read(store.blob(LAUNCH))), LAUNCH)
+    with connect(given) as connection, TemporaryDirectory(prefix="reef-azbatch-") as scratch:
+        store = Store(connection.account.blobs, id)
+        record = connection.run(store.require(Launch, LAUNCH))
         if record.plan.get("command") is None and record.python != launch.PYTHON:
             raise BadInput(
                 f"The function of sweep {id} was pickled by Python {record.python}, and nodes get the Python "
                 f"of whoever resumes it, which is {launch.PYTHON}. Resume it with Python {record.python}."
             )
         secrets.require(id, record.variables, record.signed_urls, record.settings_missing(given))
-        earlier = connection.run(lambda _: store.description())
+        earlier = connection.run(store.description())
         if has_results and earlier.salt:
             now = variables.hashes(record.read_plan(secrets).env, earlier.salt)
             variables.refuse_changes(earlier.env, now, may_change, f"of sweep {id}", "start another sweep")
@@ -134,7 +126,7 @@ def resume(
                 )
         if record.has_requirements:
             folder = Path(scratch, "requirements")
-            connection.run(lambda _: store.unpack(store.blob(REQUIREMENTS), folder))
+            connection.run(store.unpack(REQUIREMENTS, folder))
             settings = settings.replace(requirements=launch.requirements_in(folder))
         _submit(connection, id, number, settings, containers, send_keys, secrets)
 
@@ -158,12 +150,12 @@ def _submit(
     send_keys: bool,
     secrets: Secrets,
 ) -> None:
-    store = Store(connection.account, id)
-    round = Round(number, store.account.batch.now())
-    if not connection.run(lambda _: store.claim_round(round)):
+    store = Store(connection.account.blobs, id)
+    round = Round(number, connection.account.batch.now())
+    if not connection.run(store.claim_round(round)):
         raise BadInput(f"Someone else has just resumed sweep {id}. See `reef-azbatch status {id}`.")
     try:
-        with tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
+        with TemporaryDirectory(prefix="reef-azbatch-") as scratch:
             # Its name tells, in the job's status, whose job it is.
             script = Path(scratch, f"{id}.py")
             script.write_text(_DRIVER)
@@ -175,7 +167,7 @@ def _submit(
                 send_keys=send_keys,
             )
     except BaseException:
-        connection.run(lambda _: store.drop_round(round))
+        connection.run(store.discard(round.name))
         raise
     with contextlib.suppress(ReefError):  # The driver writes it too.
-        connection.run(lambda _: store.write_round(replace(round, job_id=job.id)))
+        connection.run(store.write(round.name, replace(round, job_id=job.id)))

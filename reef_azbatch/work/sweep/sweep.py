@@ -19,7 +19,6 @@ from reef_azbatch.storage.file_scan import Files
 from reef_azbatch.units import parse_count
 from reef_azbatch.work.sweep import fetching, functions, results, submissions
 from reef_azbatch.work.sweep.fetching import Fetched
-from reef_azbatch.work.sweep.folder import ResultsFolder
 from reef_azbatch.work.sweep.plan import make_plan
 from reef_azbatch.work.sweep.results import Result
 from reef_azbatch.work.sweep.secrets import Secrets
@@ -106,7 +105,7 @@ class Sweep:
         """The latest job, which has the driver's log."""
 
         async def find(account: Account) -> Round | None:
-            await (store := Store(account, self.id)).description()
+            await (store := Store(account.blobs, self.id)).description()
             return await store.last_round()
 
         if (last := run(self._settings, find)) is None or last.job_id is None:
@@ -134,13 +133,7 @@ class Sweep:
             ReefError: With `verify`, a stored file is missing from the folder or differs.
         """
         path = self._settings.results_dir / self.id if to is None else parse_path(to, "The folder")
-
-        async def bring(account: Account) -> Fetched:
-            description = await (store := Store(account, self.id)).description()
-            with ResultsFolder(path) as folder:
-                return await fetching.fetch(store, description, folder, verify=verify)
-
-        return run(self._settings, bring)
+        return run(self._settings, lambda account: fetching.fetch(account, self.id, path, verify=verify))
 
     def cancel(self, *, force: bool = False, grace: float | str = 30.0) -> Progress:
         """End the latest job, as `Job.cancel` does. What has finished is kept; the rest can be resumed."""
@@ -190,7 +183,7 @@ class Sweep:
     def delete(self) -> None:
         """Remove the sweep and all its results from storage. Raises BadInput if it is still running."""
         self._at_rest()
-        run(self._settings, lambda account: Store(account, self.id).delete())
+        run(self._settings, lambda account: Store(account.blobs, self.id).delete())
 
     def _at_rest(self) -> tuple[Progress, int]:
         progress, last, job_state = run(self._settings, self._look)
@@ -204,7 +197,7 @@ class Sweep:
 
     async def _look(self, account: Account) -> tuple[Progress, int, State | None]:
         """With the number of the latest round, and its job's state."""
-        store = Store(account, self.id)
+        store = Store(account.blobs, self.id)
         description, last = await store.description(), await store.last_round()
         job_id, job_state = last.job_id if last else None, None
         # The job first: if it is over by then, all that it stored is there to be counted.
