@@ -18,16 +18,14 @@ from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_path
 from reef_azbatch.storage.file_scan import Scanned, scan
 from reef_azbatch.units import counted, format_seconds
-from reef_azbatch.work.sweep import variables
-from reef_azbatch.work.sweep.blob_versions import check_blobs
+from reef_azbatch.work.sweep.changes import changed, check_blobs
 from reef_azbatch.work.sweep.command_runner import CommandRunner, container_count
-from reef_azbatch.work.sweep.description import Description, describe
+from reef_azbatch.work.sweep.description import Description, describe, describe_program
 from reef_azbatch.work.sweep.folder import ITEMS, CannotSave, ResultsFolder, saving
 from reef_azbatch.work.sweep.items import LIMITS, ItemList, matching_files, read_lines, unreadable
 from reef_azbatch.work.sweep.own_files import OwnOutput
 from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.printed import Printed
-from reef_azbatch.work.sweep.program import describe_program
 from reef_azbatch.work.sweep.recorder import Recorder
 
 Stored = tuple[Description, ItemList]
@@ -90,7 +88,7 @@ def run(
         with Console(ledger.count, done=ledger.done, rate=True) as console:
             if earlier:
                 console.say(f"Resuming: {ledger.missing:,} of {counted(ledger.count, 'item')} left to run.")
-                if ledger.done and (names := ", ".join(variables.changed(earlier.env, description.env))):
+                if ledger.done and (names := ", ".join(changed(earlier.env, description.env))):
                     console.say(f"--env differs from the last run's in {names}. Finished items are kept.")
             report = Report(console, ledger, printed, path, keep_order=keep_order)
             try:

@@ -1,18 +1,42 @@
-"""What makes two sweeps the same, so that one may go on in the other's folder."""
+"""Describes a sweep by checksums of its files, its variables and what its command runs on."""
 
+import hashlib
 import itertools
+import os
+import re
 import secrets
-import shlex
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from reef_azbatch.environment.local_files import module_members
+from reef_azbatch.protocol import archive
+from reef_azbatch.protocol.redaction import redact
+from reef_azbatch.settings import Settings
 from reef_azbatch.storage.file_scan import Piece
-from reef_azbatch.storage.folder_contents import FORMAT_FILE, SWEEP_FOLDER, SWEEP_LOCK, is_left_out
-from reef_azbatch.work.sweep import shipped, variables
+from reef_azbatch.work.sweep import shipped
 from reef_azbatch.work.sweep.items import ItemList
+from reef_azbatch.work.sweep.own_files import OwnOutput
 from reef_azbatch.work.sweep.plan import Plan
-from reef_azbatch.work.sweep.program import LOOSE, OWN_OUTPUT, Program, checksums
+
+Program = dict[str, dict[str, str]]  # By setting, and then by name.
+
+IMAGE_SETTINGS = ("docker_image", "application_packages")
+# In place of the checksum of a file that the map prints to.
+OWN_OUTPUT = ""
+# Before the name of a file at the top of a project that is neither code nor known to take part in a build.
+LOOSE = "./"
+_AT_THE_TOP = re.compile(r"local/\d+/[^/]+/[^/]+")
+_SOURCE = re.compile(
+    r".*\.(py[ix]?|pxd|pth|so|toml|cfg|in|lock|cmake|[ch](c|pp|xx)?|cu|f(90)?|rs)"
+    r"|(requirements|constraints).*\.txt|CMakeLists\.txt|Makefile|meson[._].*",
+    re.IGNORECASE,
+)
+# Where `gather` puts a project, a wheel or a folder of wheels. The name of a project's folder may change.
+_PLACE = re.compile(r"local/(links-\d+/?|\d+/([^/\s]+/)?)")
+_PROJECT = re.compile(r"\./local/[\w./+!-]+")
+_PACKAGE = re.compile(r"[a-zA-Z0-9][\w.-]*(?=\s*([\[@=<>~!;]|$))")
+_INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--trusted-host")
 
 
 @dataclass(frozen=True)
@@ -48,86 +72,89 @@ def describe(
         command=plan.command,
         outputs=sorted(plan.outputs),
         outputs_to=plan.outputs_to and plan.outputs_to.partition("?")[0],
-        files=checksums(shipped.members(pieces)) | shipped.urls(pieces, with_sas=False),
+        files=_file_checksums(shipped.members(pieces)) | shipped.urls(pieces, with_sas=False),
         each=shipped.checksums(itertools.chain.from_iterable(own)),
         id=id,
         program=program,
-        env=variables.hashes(plan.env, salt),
+        env=hash_variables(plan.env, salt),
         salt=salt,
     )
 
 
-def differences(old: Description, old_items: ItemList, new: Description, items: ItemList) -> Iterator[str]:
-    """A sentence for each."""
-    if old.command != new.command:
-        yield f"The command was {_words(old.command)}, and is now {_words(new.command)}."
-    changed = next(((a, b) for a, b in zip(old_items, items, strict=False) if a != b), None)
-    if old.count != new.count:
-        yield f"The list had {old.count:,} items, and now has {new.count:,}."
-    if changed:
-        yield f"Item {changed[0].number} was {changed[0].text!r}, and is now {changed[1].text!r}."
-    elif old.count == new.count:
-        yield from file_differences(old.each, new.each, old.each.keys() | new.each.keys())
-    yield from file_differences(
-        old.files, new.files, _comparable(old.files, new.files, shipped_all=old.program is None)
-    )
-    if old.outputs != new.outputs:
-        yield f"The output patterns were {_words(old.outputs)}, and are now {_words(new.outputs)}."
-    if old.outputs_to != new.outputs_to:
-        yield f"--outputs-to was {old.outputs_to or 'not given'}, and is now {new.outputs_to or 'not given'}."
-
-
-def program_differences(old: Description, new: Description) -> Iterator[str]:
-    """A sentence for each setting that would make the same command do something else."""
-    if old.program is not None and new.program is not None:
-        for setting in sorted(old.program.keys() | new.program.keys()):
-            before, now = old.program.get(setting, {}), new.program.get(setting, {})
-            # Logs, notes and output gather at the top of a project.
-            names = (
-                name for name in _comparable(before, now) if name in before or not name.startswith(LOOSE)
-            )
-            yield from file_differences(before, now, names, f"In {setting},")
-
-
-def with_own_output(old: Description, new: Description) -> Description:
-    """`old`, which also knows the files that the new run prints to, since a third may print elsewhere."""
-
-    def merged(before: dict[str, str], now: dict[str, str]) -> dict[str, str]:
-        return before | {name: value for name, value in now.items() if value == OWN_OUTPUT}
-
-    program = old.program and {
-        setting: merged(files, (new.program or {}).get(setting, {})) for setting, files in old.program.items()
+def hash_variables(env: Mapping[str, str], salt: str) -> dict[str, str]:
+    """Slow and short, so that guessing a value is costly and a match among many guesses proves little."""
+    return {
+        name: hashlib.scrypt(
+            os.fsencode(value), salt=os.fsencode(salt + name), n=2**14, r=8, p=1, dklen=4
+        ).hex()
+        for name, value in env.items()
     }
-    return replace(old, files=merged(old.files, new.files), program=program)
 
 
-def _comparable(old: dict[str, str], new: dict[str, str], *, shipped_all: bool = False) -> Iterator[str]:
-    """The names that differ, but for results, a map's own output, and what shipped folders leave out."""
-    names = old.keys() | new.keys()
-    results = _folders_with(names, f"{SWEEP_FOLDER}/{SWEEP_LOCK}", FORMAT_FILE)
-    environments = _folders_with(old, "pyvenv.cfg", "conda-meta/history")
-    for name in names:
-        if old.get(name) == new.get(name) or OWN_OUTPUT in (old.get(name), new.get(name)):
-            continue
-        # Version 0.1.0 shipped what is left out today, and so its sweeps list such files.
-        left_out = shipped_all and name not in new and (name.startswith(environments) or is_left_out(name))
-        if not left_out and not name.startswith(results):
-            yield name
+def describe_program(settings: Settings, skip: Path) -> Program:
+    """`skip` is the results folder. Raises SettingsError for what could not be shipped."""
+    if settings.in_job:  # The paths in a submitted driver's settings are not on its machine.
+        return {}
+    return {
+        "modules": dict(_of_files(module_members(settings.modules, skip).items())),
+        "requirements": _by_name(
+            found for item in settings.requirements for found in _of_requirement(item, skip)
+        ),
+        "docker_image": dict.fromkeys(filter(None, [settings.docker_image]), "used"),
+        "application_packages": dict.fromkeys(settings.application_packages, "used"),
+    }
 
 
-def _folders_with(names: Collection[str], *marks: str) -> tuple[str, ...]:
-    return tuple(name.removesuffix(mark) for mark in marks for name in names if name.endswith(f"/{mark}"))
+def _file_checksums(members: Iterable[shipped.Member]) -> dict[str, str]:
+    own = OwnOutput()
+    return {
+        member.name: OWN_OUTPUT if own.lands_at(member.name) else archive.measure(content)[1]
+        for member, content in members
+        if content
+    }
 
 
-def file_differences(
-    old: dict[str, str], new: dict[str, str], compared: Iterable[str], what: str = "The shipped file"
-) -> Iterator[str]:
-    if names := sorted(name for name in compared if old.get(name) != new.get(name)):
-        first = names[0]
-        how = "is new" if first not in old else "is gone" if first not in new else "has changed"
-        more = f", and {len(names) - 1:,} more differ" if len(names) > 1 else ""
-        yield f"{what} {first!r} {how}{more}."
+def _of_requirement(requirement: str, skip: Path) -> Iterator[tuple[str, str]]:
+    """Its local files, and its lines under a name that can hold no password."""
+    from reef_azbatch.environment.requirements import gather  # Most local runs never need it.
+
+    found = gather([requirement], skip)
+    yield from _of_files((_name(n), path) for n, path in found.items() if isinstance(path, Path))
+    lines = {
+        f"{file} {redact(_PROJECT.sub('', line))}"
+        for file, text in found.items()
+        if isinstance(text, bytes)
+        for line in text.decode().splitlines()
+        # Where packages come from is not what they are, and an index's token expires.
+        if _PROJECT.sub("", line) and not line.startswith(_INDEX_OPTIONS)
+    }
+    path = re.sub(r"^--?[a-z-]+[\s=]*", "", requirement).strip("\"'")
+    package = _PACKAGE.match(requirement)
+    name = Path(path).name if os.path.isfile(path) else package[0] if package else "a path or an option"
+    yield from ((name, line) for line in lines)
 
 
-def _words(words: list[str] | None) -> str:
-    return f"`{shlex.join(words)}`" if words else "none"
+def _name(place: str) -> str:
+    name = _PLACE.sub("", place, 1)
+    return LOOSE + name if _AT_THE_TOP.fullmatch(place) and not _SOURCE.fullmatch(name) else name
+
+
+def _of_files(files: Iterable[tuple[str, Path]]) -> Iterator[tuple[str, str]]:
+    own = OwnOutput()
+    for name, path in files:
+        if own.is_at(path):
+            yield name, OWN_OUTPUT
+        else:
+            yield from shipped.checksums(shipped.member_for(name, path)).items()
+
+
+def _by_name(found: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """One checksum for each name, which two projects or many lines may share."""
+    parts: dict[str, list[str]] = {}
+    for name, part in found:
+        parts.setdefault(name, []).append(part)
+    joined = {name: "\n".join(sorted(texts)) for name, texts in parts.items()}
+    return {
+        name: text if text == OWN_OUTPUT else hashlib.sha256(text.encode()).hexdigest()
+        for name, text in joined.items()
+    }

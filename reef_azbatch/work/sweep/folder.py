@@ -14,14 +14,9 @@ from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.journal.records import SUBMITTED_FOLDER
 from reef_azbatch.storage import records
 from reef_azbatch.storage.folder_contents import SWEEP_FOLDER, SWEEP_LOCK
-from reef_azbatch.work.sweep import variables
-from reef_azbatch.work.sweep.blob_versions import BLOBS, BlobVersions
-from reef_azbatch.work.sweep.description import (
-    Description,
-    differences,
-    program_differences,
-    with_own_output,
-)
+from reef_azbatch.work.sweep import changes
+from reef_azbatch.work.sweep.changes import BLOBS, BlobVersions
+from reef_azbatch.work.sweep.description import Description
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
 
@@ -105,25 +100,25 @@ class ResultsFolder:
         for entry in self.entries():
             ledger.note(entry, forgive=True)
         try:
-            changes = list(differences(earlier, earlier_items, description, items))
+            found = list(changes.differences(earlier, earlier_items, description, items))
         except (OSError, ValueError):
             raise _damaged(earlier_items) from None
         if ledger.done:  # Until then there is nothing to mix, and a missing requirement may be added.
-            changes += program_differences(earlier, description)
-        if changes:
+            found += changes.program_differences(earlier, description)
+        if found:
             raise BadInput(
-                f"{self.path} holds the results of a different sweep. {' '.join(changes)} "
+                f"{self.path} holds the results of a different sweep. {' '.join(found)} "
                 "Undo that to resume, or name another folder."
             )
         if ledger.done:
-            variables.refuse_changes(
+            changes.check_variables(
                 earlier.env, description.env, may_change, f"in {self.path}", "name another folder"
             )
         # What the next resumption is compared with.
         program = description.program if earlier.program is None or not ledger.done else earlier.program
         files = description.files if earlier.program is None else earlier.files
         updated = replace(earlier, files=files, program=program, env=description.env, salt=description.salt)
-        if (updated := with_own_output(updated, description)) != earlier:
+        if (updated := changes.with_own_output(updated, description)) != earlier:
             with saving(self.path):
                 self._describe(updated)
         return ledger

@@ -18,7 +18,7 @@ from reef_azbatch.storage import records
 from reef_azbatch.storage.file_scan import StrPath
 from reef_azbatch.storage.layout import output_blob
 from reef_azbatch.work.sweep import launch
-from reef_azbatch.work.sweep.blob_versions import BLOBS, BlobVersions, check_blobs
+from reef_azbatch.work.sweep.changes import BLOBS, BlobVersions, check_blobs
 from reef_azbatch.work.sweep.command_runner import CommandRunner, container_count
 from reef_azbatch.work.sweep.folder import ITEMS
 from reef_azbatch.work.sweep.items import ItemList

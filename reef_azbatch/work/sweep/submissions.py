@@ -14,13 +14,13 @@ from reef_azbatch.jobs.account import Account, Connection, connect
 from reef_azbatch.jobs.node_settings import settings_for_node
 from reef_azbatch.settings import Settings
 from reef_azbatch.storage.file_scan import Files, scan
-from reef_azbatch.work.sweep import launch, shipped, variables
-from reef_azbatch.work.sweep.description import describe, program_differences
+from reef_azbatch.work.sweep import launch, shipped
+from reef_azbatch.work.sweep.changes import check_variables, program_differences
+from reef_azbatch.work.sweep.description import IMAGE_SETTINGS, describe, describe_program, hash_variables
 from reef_azbatch.work.sweep.folder import DESCRIPTION, ITEMS
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.launch import Launch
 from reef_azbatch.work.sweep.plan import Plan
-from reef_azbatch.work.sweep.program import IMAGE_SETTINGS, describe_program
 from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.store import INPUTS, LAUNCH, REQUIREMENTS, Round, Store, new_id
 
@@ -102,8 +102,8 @@ def resume(
         secrets.require(id, record.variables, record.signed_urls, record.settings_missing(given))
         earlier = connection.run(store.description())
         if has_results and earlier.salt:
-            now = variables.hashes(record.read_plan(secrets).env, earlier.salt)
-            variables.refuse_changes(earlier.env, now, may_change, f"of sweep {id}", "start another sweep")
+            now = hash_variables(record.read_plan(secrets).env, earlier.salt)
+            check_variables(earlier.env, now, may_change, f"of sweep {id}", "start another sweep")
         settings = record.settings_with(given)
         if "requirements" in record.secret_settings:
             settings = settings.replace(requirements=given.requirements)

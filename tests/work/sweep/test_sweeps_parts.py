@@ -12,7 +12,7 @@ from reef_azbatch.environment.requirements import gather
 from reef_azbatch.protocol import archive
 from reef_azbatch.storage import records
 from reef_azbatch.storage.file_scan import scan
-from reef_azbatch.work.sweep.description import describe
+from reef_azbatch.work.sweep.description import describe, describe_program
 from reef_azbatch.work.sweep.folder import ResultsFolder
 from reef_azbatch.work.sweep.items import ItemList, Limits, matching_files, read_lines
 from reef_azbatch.work.sweep.launch import (
@@ -23,7 +23,6 @@ from reef_azbatch.work.sweep.launch import (
 )
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
 from reef_azbatch.work.sweep.plan import Plan
-from reef_azbatch.work.sweep.program import describe_program
 from reef_azbatch.work.sweep.template import INTERPRETERS, fill, refuse_item_as_code
 
 
