@@ -30,11 +30,11 @@ def differences(old: Description, old_items: ItemList, new: Description, items: 
     """A sentence for each change to the command, the items, the shipped files or the outputs."""
     if old.command != new.command:
         yield f"The command was {_words(old.command)}, and is now {_words(new.command)}."
-    changed = next(((a, b) for a, b in zip(old_items, items, strict=False) if a != b), None)
+    pair = next(((a, b) for a, b in zip(old_items, items, strict=False) if a != b), None)
     if old.count != new.count:
         yield f"The list had {old.count:,} items, and now has {new.count:,}."
-    if changed:
-        yield f"Item {changed[0].number} was {changed[0].text!r}, and is now {changed[1].text!r}."
+    if pair:
+        yield f"Item {pair[0].number} was {pair[0].text!r}, and is now {pair[1].text!r}."
     elif old.count == new.count:
         yield from _file_differences(old.each, new.each, changed(old.each, new.each))
     names = list(_comparable(old.files, new.files, shipped_all=old.program is None))
@@ -94,7 +94,7 @@ def check_blobs(
 
 
 def with_own_output(old: Description, new: Description) -> Description:
-    """`old`, which also knows the files that the new run prints to, since a third may print elsewhere."""
+    """Add to `old` the files that the new run prints to, since a later run may print elsewhere."""
 
     def merged(before: dict[str, str], now: dict[str, str]) -> dict[str, str]:
         return before | {name: value for name, value in now.items() if value == OWN_OUTPUT}
