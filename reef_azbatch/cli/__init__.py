@@ -1,1 +1,1 @@
-"""The `reef-azbatch` command: one thin module for each subcommand."""
+"""The `reef-azbatch` command. A subcommand imports what is slow to load only when it runs."""

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import queue
-import select
 import sys
 import threading
 import time
@@ -15,7 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE
+from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE, write_bytes
 from reef_azbatch.driver.output import Output
 from reef_azbatch.errors import ReefError
 from reef_azbatch.units import MIB
@@ -66,13 +65,7 @@ class _Stream:
     def write(self, prefix: bytes, data: bytes) -> None:
         start = b"" if self.open_line == prefix else prefix if self.open_line is None else b"\n" + prefix
         self.open_line = None if data.endswith(b"\n") else prefix
-        view = memoryview(start + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:])
-        # Past Python's buffers, whose lock a blocked write would hold until the interpreter's exit.
-        while view:
-            try:
-                view = view[os.write(self._descriptor, view) :]
-            except BlockingIOError:
-                select.select([], [self._descriptor], [])
+        write_bytes(self._descriptor, start + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:])
 
 
 class Console(logging.Handler):

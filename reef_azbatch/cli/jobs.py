@@ -1,39 +1,96 @@
-"""`reef-azbatch jobs`, and the commands about one job: `status`, `logs`, `fetch` and `cancel`."""
+"""`reef-azbatch submit` and `jobs`; and `status`, `logs`, `fetch` and `cancel`, for a job or a sweep."""
 
+import codecs
+import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import click
 
-from reef_azbatch.cli.map_detached import fetch_sweep, print_progress, sweep_named
-from reef_azbatch.cli.options import with_account
-from reef_azbatch.cli.reporting import json_option, print_json, print_log, print_table, say
+from reef_azbatch.cli.options import (
+    env_option,
+    load_settings,
+    parse_variables,
+    results_option,
+    settings_option,
+    with_account,
+)
+from reef_azbatch.cli.reporting import (
+    EXIT_BROKEN_PIPE,
+    failure_code,
+    json_option,
+    print_json,
+    print_list,
+    print_status,
+    say,
+    suggest,
+    write_bytes,
+)
+from reef_azbatch.cli.sweeps import advise
+from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import counted, format_seconds, parse_seconds
 
 if TYPE_CHECKING:
     from reef_azbatch.jobs import Job, JobStatus
+    from reef_azbatch.work.sweep.sweep import Sweep
 
 _job_id = click.argument("job_id", metavar="ID")
 
 
-def _job(job_id: str, settings: Settings) -> "Job":
-    from reef_azbatch.jobs import Job
+@click.command("submit", context_settings={"allow_interspersed_args": False})
+@click.option("--detach", is_flag=True, help="Print the job's id and return, instead of following.")
+@click.option("--file", "files", metavar="PATH", multiple=True, help="A file or folder to ship. Repeatable.")
+@env_option
+@click.option(
+    "--requirement", "requirements", metavar="R", multiple=True, help="A package to install. Repeatable."
+)
+@click.option(
+    "--send-keys", is_flag=True, help="Send the account's keys to the node, if it has no managed identity."
+)
+@json_option
+@results_option
+@settings_option
+@click.argument("script")
+@click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def submit_command(
+    results: str | None,
+    path: str | None,
+    detach: bool,
+    files: tuple[str, ...],
+    variables: tuple[str, ...],
+    requirements: tuple[str, ...],
+    send_keys: bool,
+    as_json: bool,
+    script: str,
+    arguments: tuple[str, ...],
+) -> None:
+    """Run the Python driver SCRIPT in the pool, where it needs this machine no more.
 
-    sweep = sweep_named(job_id, settings)
-    return sweep.job() if sweep else Job(job_id, settings)
+    Prints the job's id, follows the driver's output, and exits with its code. Ctrl-C only stops following.
+    """
+    from reef_azbatch.jobs import submit
 
-
-def _print_status(status: "JobStatus", as_json: bool) -> None:
-    fields = status.as_json()
+    job = submit(
+        script,
+        arguments,
+        settings=load_settings(path, results),
+        files=files,
+        env=parse_variables(variables),
+        requirements=requirements,
+        send_keys=send_keys,
+    )
     if as_json:
-        print_json(fields)
-        return
-    message = fields.pop("message")
-    if status.driver is None:
-        del fields["runs"]
-    print_table([[f"{name}:", str(value)] for name, value in fields.items() if value is not None])
-    click.echo(message)
+        print_json({"id": job.id})
+    elif detach:
+        click.echo(job.id)
+    else:
+        say(f"Submitted job {job.id}")  # Stdout is the driver's alone.
+    if not detach:
+        code = _print_log(job, follow=True, as_json=as_json)
+        if not code and not as_json:
+            suggest(f"The driver has finished. For its files: reef-azbatch fetch {job.id}")
+        raise SystemExit(code)
 
 
 @click.command()
@@ -44,14 +101,7 @@ def jobs(settings: Settings, as_json: bool) -> None:
     from reef_azbatch.jobs import list_jobs
 
     found = [status.as_json() for status in list_jobs(settings)]
-    if as_json:
-        print_json(found)
-    elif found:
-        columns = ["id", "state", "driver", "created", "message"]
-        rows = [[str(job[name] or "-").partition("\n")[0] for name in columns] for job in found]
-        print_table([[name.upper() for name in columns], *rows])
-    else:
-        say("The account has no jobs.")
+    print_list(found, ["id", "state", "driver", "created", "message"], "jobs", as_json)
 
 
 @click.command()
@@ -60,10 +110,12 @@ def jobs(settings: Settings, as_json: bool) -> None:
 @_job_id
 def status(settings: Settings, as_json: bool, job_id: str) -> None:
     """Say how a job or a sweep is doing, or how it ended."""
-    if sweep := sweep_named(job_id, settings):
-        print_progress(sweep.progress(), as_json)
+    if sweep := _sweep(job_id, settings):
+        print_status(asdict(progress := sweep.progress()), as_json)
+        if not as_json:
+            advise(progress)
     else:
-        _print_status(_job(job_id, settings).status(), as_json)
+        _print_job(_job(job_id, settings).status(), as_json)
 
 
 @click.command()
@@ -73,7 +125,7 @@ def status(settings: Settings, as_json: bool, job_id: str) -> None:
 @_job_id
 def logs(settings: Settings, follow: bool, as_json: bool, job_id: str) -> None:
     """Print a submitted driver's stdout and stderr, each on its own stream."""
-    raise SystemExit(print_log(_job(job_id, settings), follow=follow, as_json=as_json))
+    raise SystemExit(_print_log(_job(job_id, settings), follow=follow, as_json=as_json))
 
 
 @click.command()
@@ -87,22 +139,10 @@ def fetch(
     settings: Settings, to: str | None, overwrite: bool, delete: bool, as_json: bool, job_id: str
 ) -> None:
     """Download a job's stored outputs, and the files that its driver left; or a sweep's results."""
-    if sweep := sweep_named(job_id, settings):
-        fetch_sweep(sweep, to, overwrite=overwrite, delete=delete, as_json=as_json)
-        return
-    fetched = _job(job_id, settings).fetch(to, overwrite=overwrite, delete=delete)
-    if as_json:
-        print_json(asdict(fetched))
-    elif fetched.written or fetched.unchanged or not fetched.ok:
-        there = f"; {len(fetched.unchanged):,} already there" if fetched.unchanged else ""
-        click.echo(f"Fetched {counted(len(fetched.written), 'file')} to {fetched.folder}{there}.")
+    if sweep := _sweep(job_id, settings):
+        _fetch_sweep(sweep, to, overwrite=overwrite, delete=delete, as_json=as_json)
     else:
-        say(f"Job {job_id} has no files in storage.")
-    if not fetched.complete:
-        say("The job has not finished, so more may come.")
-    if fetched.conflicts:
-        say("Move those files away, fetch to another folder with --to, or replace them with --overwrite.")
-    raise SystemExit(0 if fetched.ok else 1)
+        _fetch_job(_job(job_id, settings), to, overwrite=overwrite, delete=delete, as_json=as_json)
 
 
 @click.command()
@@ -118,4 +158,108 @@ def cancel(settings: Settings, force: bool, grace: str, as_json: bool, job_id: s
     job, seconds = _job(job_id, settings), parse_seconds(grace, "--grace", zero=True)
     if not force:
         say(f"Cancelling. A submitted driver has {format_seconds(seconds)} to end; --force does not wait.")
-    _print_status(job.cancel(force=force, grace=seconds), as_json)
+    _print_job(job.cancel(force=force, grace=seconds), as_json)
+
+
+def _sweep(id: str, settings: Settings) -> "Sweep | None":
+    """None for a job's id."""
+    from reef_azbatch.work.sweep.store import ID_PREFIX
+    from reef_azbatch.work.sweep.sweep import Sweep
+
+    return Sweep(id, settings) if id.startswith(ID_PREFIX) else None
+
+
+def _job(id: str, settings: Settings) -> "Job":
+    """The job with this id, or the latest job of the sweep with this id."""
+    from reef_azbatch.jobs import Job
+
+    sweep = _sweep(id, settings)
+    return sweep.job() if sweep else Job(id, settings)
+
+
+def _print_job(status: "JobStatus", as_json: bool) -> None:
+    fields = status.as_json()
+    if status.driver is None and not as_json:
+        del fields["runs"]
+    print_status(fields, as_json)
+
+
+def _print_log(job: "Job", *, follow: bool, as_json: bool) -> int:
+    """Copy the driver's two streams to ours, or print JSON lines. Returns the code to exit with."""
+    from reef_azbatch.jobs import DriverState
+
+    seen: list[JobStatus] = []
+    # A chunk may end inside a character.
+    decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
+
+    def on_status(status: "JobStatus") -> None:
+        if status.driver is DriverState.WAITING and not (seen and seen[-1].message == status.message):
+            say(status.message)
+        seen[:] = [status]
+
+    try:
+        for chunk in job.logs(follow=follow, on_status=on_status):
+            if as_json:
+                print_json({"stream": chunk.stream, "text": decoders[chunk.stream].decode(chunk.data)})
+            else:
+                write_bytes(getattr(sys, chunk.stream).fileno(), chunk.data)
+    except BrokenPipeError:
+        return EXIT_BROKEN_PIPE
+    except OSError as error:
+        raise ReefError(f"Could not write the output: {error.strerror}.") from None
+    except (KeyboardInterrupt, SystemExit, ReefError) as error:
+        if follow and (seen or not isinstance(error, ReefError)):
+            again = f"reef-azbatch logs -f {job.id}"
+            suggest(f"Stopped following; the job is not affected. To follow again: {again}")
+            suggest(f"To end it: reef-azbatch cancel {job.id}")
+        raise
+    status = seen[0]
+    if as_json:
+        print_json({"status": status.as_json()})
+    elif status.driver in (DriverState.FAILED, DriverState.CANCELLED):
+        say(status.message)
+    return failure_code(status.exit_code) if follow and not status.ok else 0
+
+
+def _fetch_job(job: "Job", to: str | None, *, overwrite: bool, delete: bool, as_json: bool) -> None:
+    fetched = job.fetch(to, overwrite=overwrite, delete=delete)
+    if as_json:
+        print_json(asdict(fetched))
+    elif fetched.written or fetched.unchanged or not fetched.ok:
+        there = f"; {len(fetched.unchanged):,} already there" if fetched.unchanged else ""
+        click.echo(f"Fetched {counted(len(fetched.written), 'file')} to {fetched.folder}{there}.")
+    else:
+        say(f"Job {job.id} has no files in storage.")
+    if not fetched.complete:
+        say("The job has not finished, so more may come.")
+    if fetched.conflicts:
+        say("Move those files away, fetch to another folder with --to, or replace them with --overwrite.")
+    raise SystemExit(0 if fetched.ok else 1)
+
+
+def _fetch_sweep(sweep: "Sweep", to: str | None, *, overwrite: bool, delete: bool, as_json: bool) -> None:
+    if overwrite:
+        raise BadInput("A sweep's results are never overwritten. Remove an item's folder to fetch it again.")
+    progress = sweep.progress()
+    if delete and progress.state == "running":
+        raise BadInput(
+            f"Sweep {sweep.id} is still running, and needs what is in storage. Fetch without --delete, or "
+            f"stop it with `reef-azbatch cancel {sweep.id}`."
+        )
+    if delete and progress.missing:
+        raise BadInput(
+            f"Sweep {sweep.id} has not finished, and needs what is in storage. Fetch without --delete, or "
+            f"give it up with `reef-azbatch sweeps --delete {sweep.id}`."
+        )
+    fetched = sweep.fetch(to, verify=delete)
+    if delete:
+        sweep.delete()
+    if as_json:
+        print_json(asdict(fetched) | {"progress": asdict(progress), "deleted": delete})
+        return
+    there = f"; {fetched.unchanged:,} already there" if fetched.unchanged else ""
+    click.echo(f"Fetched {counted(fetched.new, 'result')} to {fetched.folder}{there}.")
+    if progress.state == "running":
+        say("The sweep has not finished, so more may come.")
+    elif not delete:
+        advise(progress)

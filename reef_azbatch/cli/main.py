@@ -6,15 +6,13 @@ import sys
 
 import click
 
-from reef_azbatch.cli.check import check
-from reef_azbatch.cli.clean import clean
 from reef_azbatch.cli.emulator import emulator
-from reef_azbatch.cli.jobs import cancel, fetch, jobs, logs, status
+from reef_azbatch.cli.housekeeping import check, clean
+from reef_azbatch.cli.jobs import cancel, fetch, jobs, logs, status, submit_command
 from reef_azbatch.cli.map import map_command
-from reef_azbatch.cli.map_detached import resume, sweeps
 from reef_azbatch.cli.report import report
 from reef_azbatch.cli.run import run
-from reef_azbatch.cli.submit import submit
+from reef_azbatch.cli.sweeps import resume, sweeps
 from reef_azbatch.errors import BadInput, ReefError
 
 
@@ -22,7 +20,7 @@ from reef_azbatch.errors import BadInput, ReefError
     commands=[
         run,
         map_command,
-        submit,
+        submit_command,
         jobs,
         status,
         logs,

@@ -4,10 +4,15 @@ import os
 
 import click
 
-from reef_azbatch.cli.map_detached import announce
-from reef_azbatch.cli.options import launch_options, local_option, parse_variables, settings_option
+from reef_azbatch.cli.options import (
+    launch_options,
+    load_settings,
+    local_option,
+    parse_variables,
+    settings_option,
+)
+from reef_azbatch.cli.sweeps import announce
 from reef_azbatch.errors import BadInput
-from reef_azbatch.settings import Settings
 from reef_azbatch.units import parse_count
 
 
@@ -75,7 +80,7 @@ def map_command(
         raise BadInput("--allow-env-change is only for --resume. Add that, or leave it out.")
     if resume and not results:
         raise BadInput("--resume needs the folder of the earlier run. Name it with --results DIR.")
-    settings = (Settings.local if local else Settings.load)(path)
+    settings = load_settings(path, local=local)
     plan = make_plan(
         settings,
         command=list(command),
@@ -99,11 +104,8 @@ def map_command(
             from reef_azbatch.jobs.account import lasting
             from reef_azbatch.work.sweep import submissions
 
-            announce(
-                submissions.start(
-                    lasting(settings, runs_work=True), plan, item_list, files, send_keys=send_keys
-                )
-            )
+            settings = lasting(settings, runs_work=True)
+            announce(submissions.start(settings, plan, item_list, files, send_keys=send_keys))
         else:
             code = map_run.run(
                 settings,

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from reef_azbatch.cli.reporting import runnable
 from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings
 
@@ -16,6 +17,9 @@ settings_option = click.option(
     "--settings", "path", metavar="FILE", help="By default ./reef-azbatch.toml, if it exists."
 )
 results_option = click.option("--results", metavar="DIR", help="Where outputs go; by default ./reef-results.")
+env_option = click.option(
+    "--env", "variables", metavar="NAME=VALUE", multiple=True, help="A variable to set. Repeatable."
+)
 _LAUNCH_OPTIONS = [
     click.option(
         "-n",
@@ -33,9 +37,7 @@ _LAUNCH_OPTIONS = [
         "--output", "outputs", metavar="GLOB", multiple=True, help="Files to bring back. Repeatable."
     ),
     click.option("--outputs-to", metavar="URL", help="Store those files under this Blob prefix instead."),
-    click.option(
-        "--env", "variables", metavar="NAME=VALUE", multiple=True, help="A variable to set. Repeatable."
-    ),
+    env_option,
     click.option("--timeout", metavar="TIME", help="Stop a process that runs for longer, such as 90s or 2h."),
 ]
 
@@ -47,7 +49,7 @@ def launch_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def load_settings(path: str | None, results: str | None, *, local: bool = False) -> Settings:
+def load_settings(path: str | None, results: str | None = None, *, local: bool = False) -> Settings:
     overrides = {} if results is None else {"results_dir": results}
     return (Settings.local if local else Settings.load)(path, **overrides)
 
@@ -71,7 +73,10 @@ def with_account(command: Callable[..., None]) -> Callable[..., None]:
     @settings_option
     @functools.wraps(command)
     def wrapper(path: str | None, **arguments: Any) -> None:
-        command(settings=Settings.load(path), **arguments)
+        try:
+            command(settings=Settings.load(path), **arguments)
+        except BadInput as error:
+            raise BadInput(runnable(str(error))) from None
 
     return wrapper
 

@@ -1,21 +1,16 @@
-"""How the commands about jobs print."""
+"""What the subcommands share for printing."""
 
-import codecs
 import json
 import os
+import re
 import select
 import shlex
-import sys
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
-from reef_azbatch.errors import ReefError
-
-if TYPE_CHECKING:
-    from reef_azbatch.jobs import Job, JobStatus
-
 EXIT_BROKEN_PIPE = 141
+_ACCOUNT_COMMAND = re.compile(r"reef-azbatch (status|fetch|resume|logs|cancel|sweeps)\b")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -24,66 +19,67 @@ def say(message: str) -> None:
     click.echo(f"reef-azbatch: {message}", err=True)
 
 
-def command_line(command: str, *arguments: str) -> str:
-    """A command to suggest, for the same account as the one that is running."""
-    path = click.get_current_context().params.get("path")
-    return shlex.join(["reef-azbatch", command, *(["--settings", path] if path else []), *arguments])
+def settings_file() -> str | None:
+    """The value of the running command's --settings."""
+    path: str | None = click.get_current_context().params.get("path")
+    return path
+
+
+def runnable(message: str) -> str:
+    """Add our own --settings to each command that a message suggests, so that it reaches the same account."""
+    if (path := settings_file()) is None:
+        return message
+    return _ACCOUNT_COMMAND.sub(lambda match: f"{match[0]} --settings {shlex.quote(path)}", message)
+
+
+def suggest(message: str) -> None:
+    say(runnable(message))
+
+
+def failure_code(exit_code: int | None) -> int:
+    """What to exit with after a process has failed. As in a shell, a signal gives 128 plus its number."""
+    code = exit_code or 1
+    return 128 - code if code < 0 else code
 
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, default=str))
 
 
-def print_table(rows: list[list[str]]) -> None:
+def print_status(fields: dict[str, Any], as_json: bool) -> None:
+    """Print a job's or a sweep's fields, one on each line, and then its message."""
+    if as_json:
+        print_json(fields)
+        return
+    shown = {name: value for name, value in fields.items() if value is not None and name != "message"}
+    _print_table([[f"{name}:", str(value)] for name, value in shown.items()])
+    click.echo(fields["message"])
+
+
+def print_list(found: list[dict[str, Any]], columns: list[str], what: str, as_json: bool) -> None:
+    """Print the account's jobs or sweeps, one on each line."""
+
+    def cell(value: object) -> str:
+        return "-" if value is None else str(value).partition("\n")[0]
+
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = [[cell(fields[name]) for name in columns] for fields in found]
+        _print_table([[name.upper() for name in columns], *rows])
+    else:
+        say(f"The account has no {what}.")
+
+
+def _print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def print_log(job: "Job", *, follow: bool, as_json: bool) -> int:
-    """Copy the driver's two streams to ours, or print JSON lines. Returns the code to exit with."""
-    from reef_azbatch.jobs import DriverState
-
-    seen: list[JobStatus] = []
-    # A chunk may end inside a character.
-    decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")}
-
-    def on_status(status: "JobStatus") -> None:
-        if status.driver is DriverState.WAITING and not (seen and seen[-1].message == status.message):
-            say(status.message)
-        seen[:] = [status]
-
-    try:
-        for chunk in job.logs(follow=follow, on_status=on_status):
-            if as_json:
-                print_json({"stream": chunk.stream, "text": decoders[chunk.stream].decode(chunk.data)})
-            else:
-                write_bytes(getattr(sys, chunk.stream).fileno(), chunk.data)
-    except BrokenPipeError:
-        return EXIT_BROKEN_PIPE
-    except OSError as error:
-        raise ReefError(f"Could not write the output: {error.strerror}.") from None
-    except (KeyboardInterrupt, SystemExit, ReefError) as error:
-        if follow and (seen or not isinstance(error, ReefError)):
-            say(
-                "Stopped following; the job is not affected. To follow again: "
-                + command_line("logs", "-f", job.id)
-            )
-            say(f"To end it: {command_line('cancel', job.id)}")
-        raise
-    status = seen[0]
-    if as_json:
-        print_json({"status": status.as_json()})
-    elif status.driver in (DriverState.FAILED, DriverState.CANCELLED):
-        say(status.message)
-    if not follow or status.ok:
-        return 0
-    code = status.exit_code or 1
-    return 128 - code if code < 0 else code
-
-
 def write_bytes(descriptor: int, data: bytes) -> None:
-    # Past Python's buffers, which would complain about a closed pipe once more at exit.
+    # Past Python's buffers, which would complain about a closed pipe once more at exit, and whose
+    # lock a blocked write would hold until then.
     view = memoryview(data)
     while view:
         try:

@@ -7,18 +7,10 @@ import click
 
 from reef_azbatch.cli.console import Console
 from reef_azbatch.cli.options import launch_options, parse_variables, with_settings
-from reef_azbatch.cli.run_gang import GangOptions, gang_options, run_gang, tell_outputs
+from reef_azbatch.cli.reporting import failure_code
+from reef_azbatch.cli.run_gang import GangOptions, gang_options, run_gang, tell_notice, tell_outputs
 from reef_azbatch.core.notices import EndReason
-from reef_azbatch.driver.events import (
-    Allocated,
-    AllocationFailed,
-    Event,
-    EvictionNotice,
-    Exited,
-    LaunchFailed,
-    Lost,
-    Waiting,
-)
+from reef_azbatch.driver.events import Allocated, AllocationFailed, Event, Exited, LaunchFailed, Lost
 from reef_azbatch.driver.launch_spec import LaunchOptions, check_launch
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, ResourceManager, check_size
 from reef_azbatch.errors import BadInput, JobEnded
@@ -133,15 +125,12 @@ class _Copies:
                     self._console.say(f"Rank {process.tag} was lost. {message}")
             case AllocationFailed(error=JobEnded() as error):
                 self._say_once(str(error))
-            case EvictionNotice(container=container, seconds_left=seconds):
-                self._console.say(f"Azure takes node {container.node.id} back in {seconds:.0f} s.")
-            case Waiting():
-                self._console.say(str(event))
+            case _:
+                tell_notice(self._console, event)
 
     def _on_exit(self, rank: int, exited: Exited) -> None:
-        code = 128 - exited.exit_code if exited.exit_code < 0 else exited.exit_code
-        self._finish(rank, 0 if exited.ok else code or 1)
-        if (code or exited.reason is not EndReason.FINISHED) and not self._stopping:
+        self._finish(rank, 0 if exited.ok else failure_code(exited.exit_code))
+        if (exited.exit_code or exited.reason is not EndReason.FINISHED) and not self._stopping:
             self._console.say(f"Rank {rank} {exited.message}.")
         for error in exited.output_errors:
             self._console.say(f"Rank {rank}: {error}")

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from reef_azbatch.cli.console import Console
+from reef_azbatch.cli.reporting import failure_code
 from reef_azbatch.driver.events import Event, EvictionNotice, Exited, Lost, Waiting
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.manager import ResourceManager, SizeOptions
@@ -81,8 +82,7 @@ def run_gang(
             follow(manager, gang.observe, _Ranks(gang, size, restarts, console))
         except GangFailed as failure:
             console.say(said := str(failure))
-            code = failure.exited.exit_code if failure.exited else 1
-            return 128 - code if code < 0 else code or 1, console
+            return failure_code(failure.exited.exit_code if failure.exited else None), console
         finally:
             _sum_up(gang, console, said)
     return 0, console
@@ -110,15 +110,21 @@ class _Ranks:
                 self.console.say(f"{message} Restart {restart} of {self.restarts}.")
             case Exited(container=container) | Lost(container=container):
                 self.console.finish(container.rank or 0)
-            case EvictionNotice(container=container, seconds_left=seconds):
-                self.console.say(f"Azure takes node {container.node.id} back in {seconds:.0f} s.")
-            case Waiting():
-                self.console.say(str(event))
+            case _:
+                tell_notice(self.console, event)
 
     def stop(self) -> None:
         if not self.gang.done and not self.console.write_error:
             self.console.say("Stopping. Press Ctrl-C again not to wait for the ranks and their outputs.")
         self.gang.stop()
+
+
+def tell_notice(console: Console, event: Event) -> None:
+    """Show the events that need no action, but that explain a wait or a loss."""
+    if isinstance(event, EvictionNotice):
+        console.say(f"Azure takes node {event.container.node.id} back in {event.seconds_left:.0f} s.")
+    elif isinstance(event, Waiting):
+        console.say(str(event))
 
 
 def tell_outputs(console: Console, exited: Exited) -> None:

@@ -1,12 +1,34 @@
-"""`reef-azbatch clean`"""
+"""`reef-azbatch check` and `clean`"""
 
 from dataclasses import asdict
+from functools import partial
 
 import click
 
-from reef_azbatch.cli.options import with_account
-from reef_azbatch.cli.reporting import command_line, json_option, print_json
+from reef_azbatch.cli.options import load_settings, local_option, settings_option, with_account
+from reef_azbatch.cli.reporting import json_option, print_json, runnable, say
 from reef_azbatch.settings import Settings
+
+
+@click.command()
+@json_option
+@local_option
+@settings_option
+def check(as_json: bool, local: bool, path: str | None) -> None:
+    """Try the settings, credentials, storage, pool, network and one real container."""
+    say("The last step runs one real container, which on Azure costs a few node-minutes.")
+    from reef_azbatch import jobs
+
+    def show(step: jobs.Step) -> None:
+        click.echo(f"{step.result:8}{step.name:13}{step.detail}", err=as_json)
+        if step.remedy:
+            click.echo(f"{'':8}{'remedy':13}{step.remedy}", err=as_json)
+
+    load = partial(load_settings, path, local=local)
+    steps = jobs.check(load, on_step=show, on_progress=lambda why: say(f"Waiting for the container. {why}"))
+    if as_json:
+        print_json([asdict(step) for step in steps])
+    raise SystemExit(0 if all(step.ok for step in steps) else 1)
 
 
 @click.command()
@@ -22,7 +44,7 @@ def clean(settings: Settings, dry_run: bool, as_json: bool) -> None:
     from reef_azbatch import jobs
 
     removals = jobs.clean(settings, dry_run=dry_run)
-    left = [(job, command_line("cancel", job.id)) for job in removals.left]
+    left = [(job, runnable(f"reef-azbatch cancel {job.id}")) for job in removals.left]
     if as_json:
         entries = [
             {"kind": "left", "name": job.id, "reason": job.reason, "error": None}
