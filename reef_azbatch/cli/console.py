@@ -20,7 +20,7 @@ from reef_azbatch.errors import ReefError
 from reef_azbatch.units import MIB
 
 # An unfinished line, such as a progress bar, is shown after this long where that cannot split data.
-LINE_PATIENCE_SECONDS = 0.3
+LINE_WAIT_SECONDS = 0.3
 LONGEST_HELD_BYTES = 16 * MIB
 
 
@@ -55,7 +55,7 @@ class _Stream:
             self.write(prefix, bytes(held.data))
 
     def overdue(self) -> list[bytes]:
-        limit = time.monotonic() - LINE_PATIENCE_SECONDS
+        limit = time.monotonic() - LINE_WAIT_SECONDS
         return [prefix for prefix, held in self._held.items() if held.since < limit] if self._eager else []
 
     def end_line(self) -> None:
@@ -81,7 +81,7 @@ class Console(logging.Handler):
             "stdout": _Stream(sys.stdout.fileno(), sole_source=total == 1),
             "stderr": _Stream(sys.stderr.fileno(), sole_source=total == 1),
         }
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._bar = tqdm(
             total=total,
             initial=done,
@@ -93,8 +93,8 @@ class Console(logging.Handler):
             + ("[{rate_noinv_fmt}, {remaining} left]" if rate else "[{elapsed}]"),
         )
         self._bar_shown = True
-        self._chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._writer = threading.Thread(target=self._do_chores, daemon=True)
+        self._writes: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write_queued, daemon=True)
         self.write_error: OSError | None = None
 
     def __enter__(self) -> "Console":
@@ -104,7 +104,7 @@ class Console(logging.Handler):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         logging.getLogger("reef_azbatch").removeHandler(self)
-        self._chores.put(None)
+        self._writes.put(None)
         self._writer.join(None if kind is None else 2.0)
         self._bar.close()
 
@@ -124,7 +124,7 @@ class Console(logging.Handler):
     def finish(self, rank: int) -> None:
         """Show what is left of a process's last lines."""
         for stream in self._streams.values():
-            self._chores.put(partial(stream.flush, _prefix(rank)))
+            self._writes.put(partial(stream.flush, _prefix(rank)))
 
     def raise_write_error(self) -> None:
         if isinstance(self.write_error, BrokenPipeError):
@@ -134,7 +134,7 @@ class Console(logging.Handler):
 
     def say(self, message: str) -> None:
         text = f"{message}\n".encode(errors="replace")
-        self._chores.put(partial(self._streams["stderr"].add, b"reef-azbatch: ", text))
+        self._writes.put(partial(self._streams["stderr"].add, b"reef-azbatch: ", text))
 
     def progress(self, done: int, status: str) -> None:
         self._bar.n = done
@@ -145,7 +145,7 @@ class Console(logging.Handler):
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        with self._turn:
+        with self._lock:
             try:
                 if self._bar_shown:
                     self._bar.clear()
@@ -154,19 +154,19 @@ class Console(logging.Handler):
             except OSError as error:
                 self.write_error = error
 
-    def _do_chores(self) -> None:
-        while chore := self._next_chore():
+    def _write_queued(self) -> None:
+        while write := self._next_write():
             with self._writing():
-                chore()
+                write()
                 self._refresh()
         with self._writing():
             for stream in self._streams.values():
                 if stream.is_terminal:
                     stream.end_line()
 
-    def _next_chore(self) -> Callable[[], None] | None:
+    def _next_write(self) -> Callable[[], None] | None:
         try:
-            return self._chores.get(timeout=LINE_PATIENCE_SECONDS / 2)
+            return self._writes.get(timeout=LINE_WAIT_SECONDS / 2)
         except queue.Empty:
             return lambda: None
 

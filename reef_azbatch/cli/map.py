@@ -101,10 +101,10 @@ def map_command(
         refuse_item_as_code(command)
     with map_run.listed(items, each, skip, earlier) as item_list:
         if detach:
-            from reef_azbatch.jobs.account import lasting
+            from reef_azbatch.jobs.account import persistent_settings
             from reef_azbatch.work.sweep import submissions
 
-            settings = lasting(settings, runs_work=True)
+            settings = persistent_settings(settings, runs_work=True)
             announce(submissions.start(settings, plan, item_list, files, send_keys=send_keys))
         else:
             code = map_run.run(

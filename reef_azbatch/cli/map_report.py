@@ -17,7 +17,7 @@ from reef_azbatch.cli.console import Console
 from reef_azbatch.errors import ReefError
 from reef_azbatch.units import MIB, counted
 from reef_azbatch.work.sweep.folder import CannotSave
-from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
 from reef_azbatch.work.sweep.own_files import STDOUT
 from reef_azbatch.work.sweep.printed import Printed
 from reef_azbatch.work.sweep.recorder import Outcome
@@ -150,18 +150,18 @@ class Report:
         self._console.progress(ledger.done + ledger.failed, f"{running} running, {ledger.failed} failed")
 
     def kept(self, entry: Entry, outcome: Outcome) -> None:
-        if entry.shelf is Shelf.TRIES:
+        if entry.kind is TryKind.TRIES:
             return
         with self._change:
             if not self._keep_order:
                 self._queue.append(entry.number)
             self._change.notify()
-        if entry.shelf is Shelf.FAILED:
+        if entry.kind is TryKind.FAILED:
             self._tell_failure(entry, outcome)
 
     def _tell_failure(self, entry: Entry, outcome: Outcome) -> None:
         if self.ledger.failed == FAILURES_SHOWN + 1:
-            self.say(f"More items have failed. They are all in {self._folder / Shelf.FAILED.value}")
+            self.say(f"More items have failed. They are all in {self._folder / TryKind.FAILED.value}")
         elif self.ledger.failed <= FAILURES_SHOWN and outcome.message not in self._said:
             if outcome.process is None:  # It never started, perhaps for a reason that all items share.
                 self._said.add(outcome.message)
@@ -171,7 +171,7 @@ class Report:
             )
 
     def _all_output(self) -> Path:
-        return self._folder / Shelf.DONE.value / "*" / "stdout"
+        return self._folder / TryKind.DONE.value / "*" / "stdout"
 
     def _print(self) -> None:
         try:
@@ -189,7 +189,7 @@ class Report:
             _open(folder / "stderr") as err,
             self._console.unaltered() as write,
         ):
-            good = entry.shelf is Shelf.DONE
+            good = entry.kind is TryKind.DONE
             with self._printed.printing(entry.number) if good else contextlib.nullcontext(0) as skip:
                 out.seek(skip)
                 while block := out.read(MIB):
@@ -213,7 +213,7 @@ class Report:
             position += 1
 
     def _at(self, position: int) -> Entry | None:
-        return self.ledger.verdict(self._queue[position]) if position < len(self._queue) else None
+        return self.ledger.final_entry(self._queue[position]) if position < len(self._queue) else None
 
 
 def _open(path: Path) -> IO[bytes]:

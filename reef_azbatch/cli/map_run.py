@@ -96,22 +96,22 @@ def run(
                     if ledger.missing:
                         with Recorder(ledger, folder.work, folder.keep, report.kept) as recorder, manager:
                             check_blobs(manager, ledger, folder.blob_record, folder.record_blobs)
-                            mapper = CommandRunner(manager, plan, items, recorder, report)
-                            mapper.run(container_count(manager, plan))
+                            runner = CommandRunner(manager, plan, items, recorder, report)
+                            runner.run(container_count(manager, plan))
             except BrokenPipeError:
                 return EXIT_BROKEN_PIPE
             except (SystemExit, KeyboardInterrupt, CannotSave):
-                _sum_up(console, report, path, began)
+                _summarize(console, report, path, began)
                 raise
             except BaseException:
                 if ledger.done or ledger.failed:  # Otherwise the error says it all.
-                    _sum_up(console, report, path, began)
+                    _summarize(console, report, path, began)
                 raise
-            _sum_up(console, report, path, began)
+            _summarize(console, report, path, began)
     return 1 if ledger.failed else 0
 
 
-def _sum_up(console: Console, report: Report, path: Path, began: float) -> None:
+def _summarize(console: Console, report: Report, path: Path, began: float) -> None:
     ledger, unprinted = report.ledger, report.unprinted
     summary = ledger.summary(f"ended well ({unprinted:,} not printed)" if unprinted else "succeeded")
     console.say(f"{summary} It took {format_seconds(time.monotonic() - began)}. Results are in {path}")

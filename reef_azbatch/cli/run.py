@@ -45,11 +45,11 @@ def run(
     """
     size = None if count is None else parse_count(count, "-n", most=MAX_CONTAINERS_PER_REQUEST)
     each = check_size(cores, memory, gpus)
-    terms, env = GangOptions(**gang_arguments), parse_variables(variables)
-    manager = ResourceManager(terms.fit(settings), files=files, env=env)
+    gang_flags, env = GangOptions(**gang_arguments), parse_variables(variables)
+    manager = ResourceManager(gang_flags.fit(settings), files=files, env=env)
     options = LaunchOptions(outputs=outputs, outputs_to=outputs_to, timeout=timeout)
-    if terms.gang:
-        _leave(*run_gang(manager, size, each, command, options | LaunchOptions(env=env), terms))
+    if gang_flags.gang:
+        _exit(*run_gang(manager, size, each, command, options | LaunchOptions(env=env), gang_flags))
     check_launch(command, options, manager.settings)  # Before there is a job to leave behind.
     with manager:
         if size is None:
@@ -66,10 +66,10 @@ def run(
             copies.exit_code = copies.exit_code or bool(copies.unfinished)
             if copies.failed and size > 1:
                 console.say(f"{copies.failed} of {size} copies failed.")
-    _leave(copies.exit_code, console)
+    _exit(copies.exit_code, console)
 
 
-def _leave(exit_code: int, console: Console) -> NoReturn:
+def _exit(exit_code: int, console: Console) -> NoReturn:
     console.raise_write_error()
     raise SystemExit(int(exit_code))
 

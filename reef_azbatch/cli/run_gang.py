@@ -56,24 +56,24 @@ def run_gang(
     each: SizeOptions,
     command: tuple[str, ...],
     options: LaunchOptions,
-    terms: GangOptions,
+    gang_flags: GangOptions,
 ) -> tuple[int, Console]:
     """Returns the exit code, and the closed console."""
-    restarts = parse_count(terms.restarts or 0, "--restarts", least=0)
+    restarts = parse_count(gang_flags.restarts or 0, "--restarts", least=0)
     if size is None:
         raise BadInput("Say how many ranks the gang has, with -n.")
     # Before there is a job to leave behind.
-    check_gang_launch(command, options, terms.checkpoint, terms.resume_from, manager.settings)
+    check_gang_launch(command, options, gang_flags.checkpoint, gang_flags.resume_from, manager.settings)
     with manager, Console(size) as console:
         gang = Gang(
             manager,
             size,
             command,
             **each,
-            distinct_nodes=terms.distinct_nodes,
+            distinct_nodes=gang_flags.distinct_nodes,
             restarts=restarts,
-            checkpoint=terms.checkpoint,
-            resume_from=terms.resume_from,
+            checkpoint=gang_flags.checkpoint,
+            resume_from=gang_flags.resume_from,
             on_rank_output=console.output,
             **options | LaunchOptions(output_folder="rank"),
         )
@@ -84,7 +84,7 @@ def run_gang(
             console.say(said := str(failure))
             return failure_code(failure.exited.exit_code if failure.exited else None), console
         finally:
-            _sum_up(gang, console, said)
+            _summarize(gang, console, said)
     return 0, console
 
 
@@ -134,7 +134,7 @@ def tell_outputs(console: Console, exited: Exited) -> None:
         console.say(f"Rank {exited.process.tag}'s outputs are in {_shown(exited.outputs)}")
 
 
-def _sum_up(gang: Gang, console: Console, said: str) -> None:
+def _summarize(gang: Gang, console: Console, said: str) -> None:
     for error in gang.output_errors:
         if error not in said:
             console.say(error)

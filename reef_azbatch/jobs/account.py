@@ -52,7 +52,7 @@ class Account:
         await self.blobs.discard(manifest_blob(job_id), retry_timeout=retry_timeout)
 
     async def soon(self, call: Awaitable[T]) -> T:
-        """Bounds a call that was made for a driver, which would try for ever."""
+        """Put a time limit on a call that would otherwise retry for ever, as calls for a driver do."""
         try:
             return await asyncio.wait_for(call, self.retry_timeout + 1)
         except asyncio.TimeoutError:
@@ -89,8 +89,8 @@ async def opened(settings: Settings, *, retry_timeout: float) -> AsyncIterator[A
         yield Account(settings, batch, blobs, retry_timeout=retry_timeout)
 
 
-def lasting(settings: Settings | None, *, runs_work: bool = False) -> Settings:
-    """The settings of an account that outlives this process. To run work, they must choose a pool."""
+def persistent_settings(settings: Settings | None, *, runs_work: bool = False) -> Settings:
+    """Check that the account outlives this process. With `runs_work`, the settings must choose a pool."""
     if not isinstance(settings, Settings | None):
         raise BadInput("settings must be a Settings, such as Settings.load(path).")
     settings = settings or Settings.load()

@@ -1,4 +1,4 @@
-"""Tries each thing that a run needs, in order, and says how to mend the first that fails."""
+"""Tries each thing that a run needs, in order, and says how to fix the first that fails."""
 
 import contextlib
 import secrets
@@ -43,8 +43,8 @@ _REMEDIES = {
         "can reach storage, their package index and the driver."
     ),
 }
-# Waiting does not mend these, and a check should not take half an hour to say so.
-_HOPELESS = (
+# Waiting does not fix these, and a check should not take half an hour to say so.
+_PERMANENT = (
     WaitReason.QUOTA,
     WaitReason.RESIZE_ERROR,
     WaitReason.START_TASK_FAILED,
@@ -186,7 +186,7 @@ class _Checks:
                 case AllocationFailed(error=error):
                     raise error
                 case Waiting(reason=reason, message=message):
-                    if reason in _HOPELESS:
+                    if reason in _PERMANENT:
                         raise AllocationError(message)
                     self._on_progress(message)
         raise AllocationError("The job ended before a container came.")

@@ -11,9 +11,9 @@ from reef_azbatch.cloud.inventory import JobFacts
 from reef_azbatch.core.views import JobState, TaskState
 from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account, lasting, run
+from reef_azbatch.jobs.account import Account, persistent_settings, run
 from reef_azbatch.jobs.diagnosis import why_ended
-from reef_azbatch.jobs.liveness import State, judge
+from reef_azbatch.jobs.liveness import State, read_state
 from reef_azbatch.jobs.records import Outcome, Submission
 from reef_azbatch.settings import INPUTS_CONTAINER, Settings
 from reef_azbatch.storage.layout import LAYOUT, locator_blob
@@ -59,7 +59,7 @@ def clean(settings: Settings | None = None, *, dry_run: bool = False) -> Cleaned
     It never touches a live or foreign job, one whose state is unknown, a named pool, an output or a
     job's records. What could not be removed is returned with its `error`, and the rest goes on.
     """
-    return run(lasting(settings), partial(_clean, dry_run))
+    return run(persistent_settings(settings), partial(_clean, dry_run))
 
 
 async def _clean(dry_run: bool, account: Account) -> Cleaned:
@@ -69,10 +69,10 @@ async def _clean(dry_run: bool, account: Account) -> Cleaned:
     dead: set[str] = set()
     kept: dict[str, JobFacts] = {}
     for job in await account.inventory.jobs():
-        state, reason = await judge(account, job)
+        state, reason = await read_state(account, job)
         if state is State.ORPHANED and (fresh := await account.inventory.job(job.id)):
             job = fresh  # The list may be minutes old by now, and a paused driver may have woken.
-            state, reason = await judge(account, job)
+            state, reason = await read_state(account, job)
         if state in (State.LIVE, State.UNKNOWN):
             kept[job.id] = job
             if not job.view.is_over:
@@ -134,7 +134,7 @@ async def _clean_job(account: Account, job: JobFacts, reason: str, dry_run: bool
         if not job.view.is_over:
             await account.job(job.id).terminate(retry_timeout=account.retry_timeout, reason=END_REASON)
         if records.SUBMITTED_KEY in job.metadata:
-            await _keep_ending(account, job, reason)
+            await _record_outcome(account, job, reason)
         await account.inventory.delete_job(job.id)
         if pool_id:
             await account.inventory.delete_pool(pool_id)
@@ -142,7 +142,7 @@ async def _clean_job(account: Account, job: JobFacts, reason: str, dry_run: bool
     return [Removal("job", job.id, reason), *pools]
 
 
-async def _keep_ending(account: Account, job: JobFacts, reason: str) -> None:
+async def _record_outcome(account: Account, job: JobFacts, reason: str) -> None:
     """If only Batch knows how a submitted job ended, write that down before Batch forgets."""
     stored = account.records(job.id)
     names = await stored.sizes()

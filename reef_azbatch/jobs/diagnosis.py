@@ -1,4 +1,4 @@
-"""Why a submitted driver has not started, or why it ended without a word."""
+"""Explains why a submitted driver has not started, or why it ended without storing an outcome."""
 
 from dataclasses import replace
 

@@ -98,7 +98,7 @@ async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool,
     try:
         deleted = sum(await in_parallel(bring, archives, PARALLEL_DOWNLOADS))
     finally:
-        with target.turn:
+        with target.lock:
             try:
                 ledger.save() if may_change else ledger.discard()
             except OSError as error:
@@ -139,14 +139,14 @@ class _Target:
     def __init__(self, folder: Path, overwrite: bool) -> None:
         self.folder = folder
         self._overwrite = overwrite
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
         self.written: set[Path] = set()
         self.unchanged: set[Path] = set()
         self.conflicts: list[Path] = []
 
     def merge(self, source: Path, place: str, note: OnWritten) -> bool:
         """Move the files of `source` into place. Returns whether all of them are there now."""
-        with self.turn:
+        with self.lock:
             before = len(self.conflicts)
             if place:
                 self._merge(source, archive.contained(self.folder, place), note)

@@ -12,7 +12,7 @@ from pathlib import Path
 from reef_azbatch.cloud.jobs import FORMAT_KEY
 from reef_azbatch.errors import BadInput, PassingError, ReefError, ServiceError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account, Connection, connect, lasting, run
+from reef_azbatch.jobs.account import Account, Connection, connect, persistent_settings, run
 from reef_azbatch.jobs.diagnosis import is_stuck, why_waiting
 from reef_azbatch.jobs.fetching import Fetched, fetch
 from reef_azbatch.jobs.liveness import State
@@ -39,7 +39,7 @@ OnStatus = Callable[[JobStatus], object]
 
 def list_jobs(settings: Settings | None = None) -> list[JobStatus]:
     """Every job of the account, oldest first, and deleted ones that have left records or outputs."""
-    return run(lasting(settings), read_all)
+    return run(persistent_settings(settings), read_all)
 
 
 class Job:
@@ -47,7 +47,7 @@ class Job:
 
     def __init__(self, id: str, settings: Settings | None = None) -> None:
         self.id = parse_batch_id(id, "A job's id")
-        self._settings = lasting(settings)
+        self._settings = persistent_settings(settings)
         self._interval = min(LONGEST_POLL_SECONDS, self._settings.poll_interval)
 
     def __repr__(self) -> str:

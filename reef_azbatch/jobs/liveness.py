@@ -32,8 +32,8 @@ class State(str, Enum):
     FOREIGN = "foreign"
 
 
-async def judge(account: Account, job: JobFacts) -> tuple[State, str]:
-    """The state, and a sentence on why. In doubt, a job is never orphaned."""
+async def read_state(account: Account, job: JobFacts) -> tuple[State, str]:
+    """Returns the state and the reason for it. A job is never called orphaned while there is doubt."""
     version = job.metadata.get(FORMAT_KEY)
     if version is None:
         return State.FOREIGN, "It was not made by reef-azbatch."
@@ -42,16 +42,16 @@ async def judge(account: Account, job: JobFacts) -> tuple[State, str]:
     if job.view.is_over:
         return State.FINISHED, describe_end(job)
 
-    lease, retry_timeout = _seconds(job, LEASE_KEY), ORPHAN_MARGIN * _seconds(job, ORPHAN_TIMEOUT_KEY)
-    leased = math.isfinite(lease + retry_timeout + job.expires)
+    lease, margin = _seconds(job, LEASE_KEY), ORPHAN_MARGIN * _seconds(job, ORPHAN_TIMEOUT_KEY)
+    leased = math.isfinite(lease + margin + job.expires)
     # A submitted job's first lease is longer, so until its runner starts this is below zero.
     silence = account.batch.now() - (job.expires - lease)
-    if leased and silence <= renewal_interval(lease) + retry_timeout + CLOCK_GRAIN_SECONDS:
+    if leased and silence <= renewal_interval(lease) + margin + CLOCK_GRAIN_SECONDS:
         return State.LIVE, "Its lease is being renewed."
     if SUBMITTED_KEY in job.metadata:
         # Batch itself starts a runner again, and ends the job if that fails.
         task = await account.soon(account.tasks(job.id).read(TASK_ID))
-        starting = account.batch.now() - task.changed_at <= _seconds(job, SUBMITTED_KEY) + retry_timeout
+        starting = account.batch.now() - task.changed_at <= _seconds(job, SUBMITTED_KEY) + margin
         if task.state is TaskState.QUEUED or (task.state is TaskState.RUNNING and (starting or not leased)):
             return State.LIVE, "Batch is running its driver's task, or is about to."
     if not leased:

@@ -1,4 +1,4 @@
-"""A submitted driver's two streams: from its pipes to storage, and from there to any reader."""
+"""Writes a submitted driver's stdout and stderr to storage, and reads them back."""
 
 import asyncio
 import contextlib
@@ -96,7 +96,7 @@ class LogWriter:
 
 
 class LogReader:
-    """Remembers how far it has read."""
+    """Reads a job's logs in pieces, and remembers how far it has read."""
 
     def __init__(self, records: Records) -> None:
         self._records = records

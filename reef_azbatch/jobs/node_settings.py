@@ -1,4 +1,4 @@
-"""The settings that a submitted driver gets, and above all how it signs in."""
+"""Chooses a submitted driver's settings, including how it signs in."""
 
 from pathlib import Path
 

@@ -124,15 +124,18 @@ class Runner:
             stdout=stdout.inlet,
             stderr=stderr.inlet,
         )
-        exiting, obeying = asyncio.create_task(child.wait()), asyncio.create_task(self._obey(number, stderr))
-        await first_of(exiting, obeying)
-        if not obeying.cancel():
+        exiting, watching = (
+            asyncio.create_task(child.wait()),
+            asyncio.create_task(self._watch_for_cancel(number, stderr)),
+        )
+        await first_of(exiting, watching)
+        if not watching.cancel():
             self._kill()
-            obeying.result()
+            watching.result()
         code = await exiting
         return Outcome(0, code, _signal_name(-code) if code < 0 else None)
 
-    async def _obey(self, number: int, stderr: LogWriter) -> None:
+    async def _watch_for_cancel(self, number: int, stderr: LogWriter) -> None:
         """Returns when the driver must be killed."""
         cancel = None
         while cancel is None:

@@ -12,7 +12,7 @@ from reef_azbatch.errors import BadInput, ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, in_parallel
 from reef_azbatch.jobs.diagnosis import DELETED, why_ended, why_waiting
-from reef_azbatch.jobs.liveness import State, judge
+from reef_azbatch.jobs.liveness import State, read_state
 from reef_azbatch.jobs.records import Outcome, Run, Submission
 from reef_azbatch.settings import OUTPUTS_CONTAINER
 from reef_azbatch.storage.layout import LAYOUT, job_blob
@@ -89,7 +89,7 @@ async def read_all(account: Account) -> list[JobStatus]:
 async def _describe(account: Account, job_id: str, job: JobFacts | None) -> JobStatus:
     status = JobStatus(job_id, State.FINISHED, DELETED)
     if job:
-        status = JobStatus(job_id, *await judge(account, job), _moment(job.created), job.pool_id)
+        status = JobStatus(job_id, *await read_state(account, job), _moment(job.created), job.pool_id)
         if status.state is State.FOREIGN or records.SUBMITTED_KEY not in job.metadata:
             return status
     stored = account.records(job_id)

@@ -18,7 +18,7 @@ from reef_azbatch.driver.stager import JobFiles, Stager
 from reef_azbatch.environment.bootstrap import Bootstrap, Role
 from reef_azbatch.errors import BadInput, ServiceError, SettingsError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account, lasting, run
+from reef_azbatch.jobs.account import Account, persistent_settings, run
 from reef_azbatch.jobs.job import Job
 from reef_azbatch.jobs.node_settings import settings_for_node
 from reef_azbatch.jobs.records import Input, Manifest, Submission
@@ -30,7 +30,7 @@ from reef_azbatch.storage.file_scan import Files, Piece, Remote, StrPath, scan
 from reef_azbatch.storage.records import encode
 
 # What the first lease allows for a node to come, when allocation_timeout is off.
-PATIENT_PROVISIONING_SECONDS = 86400.0
+LONGEST_PROVISIONING_SECONDS = 86400.0
 
 
 def submit(
@@ -55,7 +55,7 @@ def submit(
     Raises:
         BadInput: An argument or a setting is wrong, or the driver could not sign in. Nothing was created.
     """
-    settings = lasting(settings, runs_work=True)
+    settings = persistent_settings(settings, runs_work=True)
     if settings.in_job:
         raise SettingsError(
             "in_job is set, as it is for a submitted driver. Submit with settings without it."
@@ -127,7 +127,7 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
     command = bootstrap.command(Role.RUNNER, valid_for=math.inf, report_to=report)
     link = blobs.link(records.manifest_blob(identity.id), write=False, lifetime=math.inf)
     command = replace(command, files={**command.files, records.MANIFEST_FILE: link})
-    provisioning = min(settings.allocation_timeout, PATIENT_PROVISIONING_SECONDS) + settings.startup_timeout
+    provisioning = min(settings.allocation_timeout, LONGEST_PROVISIONING_SECONDS) + settings.startup_timeout
     job = Jobs(account.batch, identity, settings)
     create = partial(
         job.create,

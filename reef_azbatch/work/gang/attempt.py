@@ -44,12 +44,12 @@ class Attempt:
         launch: Callable[[list[Container], list[dict[str, str]]], None],
         *,
         grace: float,
-        heed_notices: bool,
+        stop_on_notice: bool,
     ) -> None:
         self.request = request
         self._launch = launch
         self._grace = grace
-        self._heed_notices = heed_notices
+        self._stop_on_notice = stop_on_notice
         self._open = set(request.containers)
         self._surveys: dict[Container, Survey] = {}
         self.exits: dict[int, Exited] = {}
@@ -86,7 +86,7 @@ class Attempt:
             case LaunchFailed(container=container, error=error):
                 self.stop(GangFailure(f"Rank {container.rank} did not start. {error}"))
             case EvictionNotice(container=container, seconds_left=seconds):
-                if self._heed_notices and container.rank not in self.exits:
+                if self._stop_on_notice and container.rank not in self.exits:
                     message = f"Azure announced the eviction of node {container.node.id}, with rank"
                     # The other half is for storing the outputs.
                     self.stop(GangFailure(f"{message} {container.rank}."), min(self._grace, seconds / 2))

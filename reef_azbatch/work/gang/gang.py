@@ -203,7 +203,7 @@ class Gang:
             self._attempt.observe(event)
             if self._attempt.is_over:
                 try:
-                    self.done = not self._go_on(self._attempt)
+                    self.done = not self._restart_if_needed(self._attempt)
                 except ReefError as error:
                     self.done, self._failure = True, error
                     raise
@@ -215,9 +215,9 @@ class Gang:
             files += self._checkpoint.pieces(self._manager.settings.results_dir)
         # With nothing to save and no restart to come, the ranks may as well try to finish.
         saves = self._checkpoint is not None or bool(self._spec.eviction_signal)
-        heed_notices = saves or self.restarted < self._restarts
+        stop_on_notice = saves or self.restarted < self._restarts
         launch = partial(self._launch, Scanned(files))
-        return Attempt(self._request(), launch, grace=self._spec.grace, heed_notices=heed_notices)
+        return Attempt(self._request(), launch, grace=self._spec.grace, stop_on_notice=stop_on_notice)
 
     def _launch(self, files: Scanned, members: list[Container], variables: list[dict[str, str]]) -> None:
         ours = {"REEF_RESTART": str(self.restarted)}
@@ -237,7 +237,7 @@ class Gang:
         master = "{MASTER_ADDR}:{MASTER_PORT}".format_map(environments[0])
         self._manager.promise().post(GangStarted(self, self.restarted, tuple(members), master))
 
-    def _go_on(self, attempt: Attempt) -> bool:
+    def _restart_if_needed(self, attempt: Attempt) -> bool:
         """Once an attempt holds nothing: whether another has begun."""
         self._keep_checkpoint(attempt)
         if attempt.error:

@@ -36,7 +36,7 @@ from reef_azbatch.work.fleet import Fleet
 from reef_azbatch.work.follow import follow
 from reef_azbatch.work.retry import Blame, Failures, RetryPolicy, blame_for
 from reef_azbatch.work.sweep.items import Item, place_of
-from reef_azbatch.work.sweep.ledger import Shelf
+from reef_azbatch.work.sweep.ledger import TryKind
 from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.recorder import Outcome, Recorder, Try
 from reef_azbatch.work.sweep.template import MARK, fill
@@ -75,10 +75,10 @@ class CommandRunner:
         self._source_of = source_of
         self._fresh = (item for item in items if recorder.ledger.is_missing(item.number))
         self._again: deque[Item] = deque()
-        self._unsettled = recorder.ledger.missing
+        self._unfinished = recorder.ledger.missing
         self._running: dict[Process, Try] = {}
         self._idle: list[Container] = []
-        self._doomed: set[Container] = set()
+        self._evicting: set[Container] = set()
         self._policy = RetryPolicy(plan.retries)
         self._failures: dict[int, Failures] = {}
         self._launch_errors: Counter[str] = Counter()
@@ -97,7 +97,7 @@ class CommandRunner:
         self._resize()
         follow(self._manager, self._fleet.observe, self)
         self._recorder.settle(leave=0)
-        if self._unsettled:
+        if self._unfinished:
             raise JobEnded(self._ending or "The job has ended.")
 
     def handle(self, event: Event) -> None:
@@ -117,7 +117,7 @@ class CommandRunner:
         self._ending = self._ending or "The sweep was stopped."
 
     def _resize(self) -> None:
-        if self._fleet.size != (size := min(self._containers, self._unsettled)) and not self._ending:
+        if self._fleet.size != (size := min(self._containers, self._unfinished)) and not self._ending:
             try:
                 self._fleet.scale(size)
             except JobEnded as error:  # What had finished by then is still to be read.
@@ -178,20 +178,20 @@ class CommandRunner:
             case Released(container=container):
                 self._forget(container)
             case EvictionNotice(container=container):
-                self._doomed.add(container)
+                self._evicting.add(container)
             case AllocationFailed(error=JobEnded() as error):
                 self._ending = str(error)
             case Waiting():
                 self._watcher.say(str(event))
 
     def _forget(self, container: Container) -> None:
-        self._doomed.discard(container)
+        self._evicting.discard(container)
         if container in self._idle:
             self._idle.remove(container)
 
     def _on_exit(self, run: Try, exited: Exited) -> None:
         if (number := exited.collect_errno) in _DISK_ERRORS:
-            run.spoil(OSError(number, os.strerror(number)))
+            run.abandon(OSError(number, os.strerror(number)))
         outcome = _outcome(run, exited.process)(
             ok=exited.ok,
             message=" ".join([f"It {exited.message}.", *exited.output_errors]),
@@ -201,14 +201,14 @@ class CommandRunner:
             peak_memory=exited.peak_memory,
             outputs_url=exited.outputs_url,
         )
-        if evicted := exited.container in self._doomed and not exited.ok:
+        if evicted := exited.container in self._evicting and not exited.ok:
             exited.container.release()
         else:
             self._idle.append(exited.container)
         self._finish(run, outcome, blame_for(exited, evicted=evicted), exited.outputs)
 
     def _on_loss(self, lost: Lost) -> None:
-        blame = blame_for(lost.cause, evicted=lost.container in self._doomed)
+        blame = blame_for(lost.cause, evicted=lost.container in self._evicting)
         self._forget(lost.container)
         if lost.cause in (Cause.JOB_ENDED, Cause.DRIVER_STALLED):
             self._ending = lost.message
@@ -223,8 +223,8 @@ class CommandRunner:
         program = self._command[0]
         if not self._failures.get(run.item.number, Failures()).own and len(run.item.text) < LONG_ITEM:
             self._launch_errors[message] += 1
-        hopeless = MARK not in program and repr(program) in message
-        if hopeless or self._launch_errors[message] >= SAME_LAUNCH_ERRORS:
+        program_missing = MARK not in program and repr(program) in message
+        if program_missing or self._launch_errors[message] >= SAME_LAUNCH_ERRORS:
             raise LaunchError(message)
         self._finish(run, _outcome(run, None)(ok=False, message=message), Blame.WORK)
 
@@ -235,9 +235,9 @@ class CommandRunner:
             self._failures[run.item.number] = failures
             self._again.append(run.item)
         else:
-            self._unsettled -= 1
+            self._unfinished -= 1
         self._recorder.finish(
-            run, Shelf.TRIES if again else Shelf.DONE if outcome.ok else Shelf.FAILED, outcome, files
+            run, TryKind.TRIES if again else TryKind.DONE if outcome.ok else TryKind.FAILED, outcome, files
         )
         return again
 

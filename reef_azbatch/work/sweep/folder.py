@@ -18,10 +18,10 @@ from reef_azbatch.work.sweep import changes
 from reef_azbatch.work.sweep.changes import BLOBS, BlobVersions
 from reef_azbatch.work.sweep.description import Description
 from reef_azbatch.work.sweep.items import ItemList
-from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
 
 DESCRIPTION, ITEMS, PRINTED, WORK = "sweep.json", "items.jsonl", "printed", "work"
-_FOLDERS = (*(shelf.value for shelf in Shelf), SUBMITTED_FOLDER)
+_FOLDERS = (*(kind.value for kind in TryKind), SUBMITTED_FOLDER)
 
 
 class CannotSave(ReefError):
@@ -98,7 +98,7 @@ class ResultsFolder:
         earlier, earlier_items = self.to_resume()
         ledger = Ledger(self._count)
         for entry in self.entries():
-            ledger.note(entry, forgive=True)
+            ledger.note(entry, retry_failed=True)
         try:
             found = list(changes.differences(earlier, earlier_items, description, items))
         except (OSError, ValueError):
@@ -173,7 +173,7 @@ class ResultsFolder:
 
     def entries(self) -> Iterator[Entry]:
         """Every try that is here."""
-        return filter(None, (Entry.parse(shelf, name, self._count) for shelf, name in self._names()))
+        return filter(None, (Entry.parse(kind, name, self._count) for kind, name in self._names()))
 
     def _describe(self, description: Description) -> None:
         self._replace(self.path / DESCRIPTION, records.encode(description))
@@ -207,9 +207,9 @@ class ResultsFolder:
             raise BadInput(f"Results cannot be kept in {self.path}: {why}. Name another folder.") from None
 
     def _names(self) -> Iterator[tuple[str, str]]:
-        for shelf in Shelf:
-            with contextlib.suppress(FileNotFoundError), os.scandir(self.path / shelf.value) as found:
-                yield from ((shelf.value, item.name) for item in found)
+        for kind in TryKind:
+            with contextlib.suppress(FileNotFoundError), os.scandir(self.path / kind.value) as found:
+                yield from ((kind.value, item.name) for item in found)
 
     def _take_lock(self) -> filelock.BaseFileLock:
         lock = filelock.FileLock(self._private / SWEEP_LOCK, blocking=False, thread_local=False)

@@ -22,7 +22,7 @@ from reef_azbatch.work.snapshots import own_modules
 from reef_azbatch.work.sweep import launch
 from reef_azbatch.work.sweep.command_runner import Watcher
 from reef_azbatch.work.sweep.items import Item, ItemList
-from reef_azbatch.work.sweep.ledger import Ledger, Shelf
+from reef_azbatch.work.sweep.ledger import Ledger, TryKind
 from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.recorder import Outcome, Recorder
 from reef_azbatch.work.sweep.results import ERROR, TRACEBACK, VALUE
@@ -79,26 +79,26 @@ def _keep_busy(
     watcher: Watcher,
 ) -> None:
     again: deque[_Call] = deque()
-    flying: dict[Future[Reply], _Call] = {}
+    running: dict[Future[Reply], _Call] = {}
     held = 0
     while True:
-        while len(flying) < 2 * workers or (len(flying) < CALLS_AHEAD + workers and held < BYTES_AHEAD):
+        while len(running) < 2 * workers or (len(running) < CALLS_AHEAD + workers and held < BYTES_AHEAD):
             if (call := again.popleft() if again else next(fresh, None)) is None:
                 break
-            flying[submit(call.argument)] = call
+            running[submit(call.argument)] = call
             held += len(call.argument)
-        if not flying:
+        if not running:
             return
-        ended = wait(flying, TICK_SECONDS, FIRST_COMPLETED).done
+        ended = wait(running, TICK_SECONDS, FIRST_COMPLETED).done
         # Replies first, so that they are kept even if the others bring the sweep's end.
         for future in sorted(ended, key=lambda future: future.exception() is not None):
-            call = flying.pop(future)
+            call = running.pop(future)
             held -= len(call.argument)
             call = call._replace(failures=call.failures.after(Blame.WORK))  # If it has failed.
-            if _record(recorder, call, _reply(future), retries) is Shelf.TRIES:
+            if _record(recorder, call, _reply(future), retries) is TryKind.TRIES:
                 again.append(call)
         recorder.settle()
-        watcher.tick(len(flying))
+        watcher.tick(len(running))
 
 
 def _missing(inputs: Path, items: ItemList, ledger: Ledger) -> Iterator[_Call]:
@@ -118,7 +118,7 @@ def _reply(future: Future[Reply]) -> Reply:
     return False, b"", f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
 
 
-def _record(recorder: Recorder, call: _Call, reply: Reply, retries: int) -> Shelf:
+def _record(recorder: Recorder, call: _Call, reply: Reply, retries: int) -> TryKind:
     ok, pickled, message, trace = reply
     run = recorder.begin(call.item)
     if pickled:
@@ -128,9 +128,15 @@ def _record(recorder: Recorder, call: _Call, reply: Reply, retries: int) -> Shel
     outcome = Outcome(
         number=call.item.number, item=call.item.text, attempt=run.attempt, ok=ok, message=message
     )
-    shelf = Shelf.DONE if ok else Shelf.TRIES if RetryPolicy(retries).allows(call.failures) else Shelf.FAILED
-    recorder.finish(run, shelf, outcome)
-    return shelf
+    kind = (
+        TryKind.DONE
+        if ok
+        else TryKind.TRIES
+        if RetryPolicy(retries).allows(call.failures)
+        else TryKind.FAILED
+    )
+    recorder.finish(run, kind, outcome)
+    return kind
 
 
 def _remote(pickled: bytes, left_behind: list[str]) -> Callable[[bytes], Reply]:

@@ -1,4 +1,4 @@
-"""All that a driver in the pool starts from, packed so that no later round needs this machine."""
+"""Packs what a detached sweep's driver needs, so that no later round depends on this machine."""
 
 import sys
 import tarfile

@@ -1,4 +1,4 @@
-"""Where each item stands, in five bytes an item."""
+"""Tracks the state of each item, in five bytes for each."""
 
 from array import array
 from dataclasses import dataclass
@@ -7,33 +7,33 @@ from enum import Enum
 from reef_azbatch.units import counted
 
 
-class Shelf(str, Enum):
-    """Where a try is kept. Nothing on a shelf is ever changed, which is what makes any death harmless."""
+class TryKind(str, Enum):
+    """The folder in which a try is kept. A kept try is never changed, so a crash cannot damage it."""
 
     DONE = "done"
     FAILED = "failed"  # The try after which a run gave the item up.
-    TRIES = "tries"  # Any other: it was retried, lost or stopped.
+    TRIES = "tries"  # A try that was retried, lost or stopped.
 
 
 @dataclass(frozen=True)
 class Entry:
-    shelf: Shelf
+    kind: TryKind
     number: int
-    attempt: int = 0  # Counts the item's tries over all runs. 0 on the shelf of those that are done.
+    attempt: int = 0  # Counts the item's tries over all runs. It is 0 for a try that succeeded.
 
     def place(self, count: int) -> str:
-        """Padded, so that names sort in the order of the input."""
-        name = f"{self.shelf.value}/{self.number:0{len(str(count))}}"
-        return name if self.shelf is Shelf.DONE else f"{name}.{self.attempt}"
+        """The try's path. Its number is padded, so that paths sort in the order of the input."""
+        name = f"{self.kind.value}/{self.number:0{len(str(count))}}"
+        return name if self.kind is TryKind.DONE else f"{name}.{self.attempt}"
 
     @classmethod
-    def parse(cls, shelf: str, name: str, count: int) -> "Entry | None":
-        """None for what someone else has put there."""
+    def parse(cls, kind: str, name: str, count: int) -> "Entry | None":
+        """Returns None for a name that is not one of ours."""
         try:
-            entry = cls(Shelf(shelf), *map(int, name.split(".", 1)))
+            entry = cls(TryKind(kind), *map(int, name.split(".", 1)))
         except ValueError:
             return None
-        ours = entry.place(count) == f"{shelf}/{name}" and 0 <= entry.attempt < 2**31
+        ours = entry.place(count) == f"{kind}/{name}" and 0 <= entry.attempt < 2**31
         return entry if ours and 1 <= entry.number <= count else None
 
 
@@ -60,12 +60,12 @@ class Ledger:
     def is_missing(self, number: int) -> bool:
         return self._states[number] == _MISSING
 
-    def note(self, entry: Entry, *, forgive: bool = False) -> None:
-        """In any order. With `forgive`, a failure leaves the item missing, so that it runs again."""
+    def note(self, entry: Entry, *, retry_failed: bool = False) -> None:
+        """Count a try, in any order. With `retry_failed`, a failure leaves the item missing."""
         number = entry.number
         self._attempts[number] = max(self._attempts[number], entry.attempt)
-        failed = entry.shelf is Shelf.FAILED and not forgive
-        state = _DONE if entry.shelf is Shelf.DONE else _FAILED if failed else _MISSING
+        failed = entry.kind is TryKind.FAILED and not retry_failed
+        state = _DONE if entry.kind is TryKind.DONE else _FAILED if failed else _MISSING
         if state > (before := self._states[number]):
             self._states[number] = state
             self.done += state == _DONE
@@ -75,8 +75,8 @@ class Ledger:
         self._attempts[number] += 1
         return self._attempts[number]
 
-    def verdict(self, number: int) -> Entry | None:
-        """The entry that settled an item in this run."""
+    def final_entry(self, number: int) -> Entry | None:
+        """The try with which the item succeeded or was given up, or None if it is missing."""
         if self._states[number] == _FAILED:
-            return Entry(Shelf.FAILED, number, self._attempts[number])
-        return Entry(Shelf.DONE, number) if self._states[number] == _DONE else None
+            return Entry(TryKind.FAILED, number, self._attempts[number])
+        return Entry(TryKind.DONE, number) if self._states[number] == _DONE else None

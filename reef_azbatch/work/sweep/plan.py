@@ -45,18 +45,27 @@ def make_plan(
         options = LaunchOptions(outputs=outputs, outputs_to=outputs_to)
         # Where the outputs end up is checked when that folder is opened.
         check_launch(command, options, settings.replace(results_dir=tempfile.gettempdir()))
-    if containers is not None:
-        containers = parse_count(containers, "The number of containers", most=MAX_CONTAINERS_PER_REQUEST)
-    check_environment(env)
+    containers, variables = check_containers(containers), check_env(env)
     seconds = parse_limit(timeout, "timeout")
     return Plan(
         command=command,
         each=each,
         outputs=list(outputs),
         outputs_to=outputs_to,
-        env={name: os.fspath(value) for name, value in (env or {}).items()},
+        env=variables,
         containers=containers,
         size=check_size(cores, memory, gpus),
         retries=parse_count(retries, "retries", least=0),
         timeout=None if seconds == math.inf else seconds,
     )
+
+
+def check_containers(count: int | None) -> int | None:
+    if count is None:
+        return None
+    return parse_count(count, "The number of containers", most=MAX_CONTAINERS_PER_REQUEST)
+
+
+def check_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    check_environment(env)
+    return {name: os.fspath(value) for name, value in (env or {}).items()}

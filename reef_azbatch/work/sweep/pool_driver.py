@@ -23,7 +23,7 @@ from reef_azbatch.work.sweep.command_runner import CommandRunner, container_coun
 from reef_azbatch.work.sweep.folder import ITEMS
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.launch import Launch
-from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
 from reef_azbatch.work.sweep.recorder import RESULT, Outcome, Recorder
 from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.store import INPUTS, LAUNCH, REQUIREMENTS, Round, Store
@@ -45,7 +45,7 @@ class _Log:
             self.say(self._ledger.summary())
 
     def kept(self, entry: Entry, outcome: Outcome) -> None:
-        if entry.shelf is Shelf.FAILED:
+        if entry.kind is TryKind.FAILED:
             self.say(f"Item {entry.number} failed. {outcome.message}")
 
 
@@ -68,7 +68,7 @@ class _Driver:
         round = Round(number, account.batch.now(), self._job_id)
         await store.write(round.name, round)
         # A resumption tries failed items again. Batch's rerun of this very round does not.
-        return await store.ledger(description.count, forgive_before=number)
+        return await store.ledger(description.count, retry_before=number)
 
     def work(self, containers: int, log: _Log) -> None:
         self._run(self._store.download(ITEMS, self._home / ITEMS))
@@ -92,10 +92,10 @@ class _Driver:
             with ResourceManager(settings, files=files, env=plan.env) as manager:
                 self._check_blobs(manager)
                 own = inputs / launch.EACH
-                mapper = CommandRunner(
+                runner = CommandRunner(
                     manager, plan, items, recorder, log, lambda item: own / str(item.number)
                 )
-                mapper.run(container_count(manager, plan))
+                runner.run(container_count(manager, plan))
 
     def discard_inputs(self) -> None:
         for name in (LAUNCH, INPUTS, REQUIREMENTS):

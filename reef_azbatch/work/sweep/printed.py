@@ -22,7 +22,7 @@ from reef_azbatch.errors import BadInput
 from reef_azbatch.storage import records
 from reef_azbatch.units import KIB, MIB
 from reef_azbatch.work.sweep.folder import ResultsFolder, flush, saving
-from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
 from reef_azbatch.work.sweep.own_files import STDERR, STDOUT, file_behind, path_behind
 from reef_azbatch.work.sweep.recorder import RESULT
 
@@ -182,7 +182,7 @@ class Printed:
 
     def _presumed(self) -> Iterator[tuple[int, int]]:
         """That version printed each item as it ended; in order, up to the first that had not."""
-        ended = {entry.number for entry in self._folder.entries() if entry.shelf is not Shelf.TRIES}
+        ended = {entry.number for entry in self._folder.entries() if entry.kind is not TryKind.TRIES}
         for number in range(1, self._ledger.count + 1):
             if number in ended:
                 yield number, _ELSEWHERE
@@ -197,10 +197,10 @@ class Printed:
 
         def turn(entry: Entry) -> tuple[float, ...]:
             if self._keep_order:
-                return entry.number, entry.shelf is Shelf.DONE, entry.attempt
+                return entry.number, entry.kind is TryKind.DONE, entry.attempt
             return (json.loads((folder(entry) / RESULT).read_bytes())["ended"],)
 
-        waiting = sorted((e for e in self._folder.entries() if e.shelf is not Shelf.TRIES), key=turn)
+        waiting = sorted((e for e in self._folder.entries() if e.kind is not TryKind.TRIES), key=turn)
         position: int | None = None
         while waiting:  # Each resumption printed, in its turn, what the runs before it had passed over.
             passed = []
@@ -214,7 +214,7 @@ class Printed:
                         end = position = position + size
                 if not found:
                     passed.append(entry)
-                elif entry.shelf is Shelf.DONE:
+                elif entry.kind is TryKind.DONE:
                     yield entry.number, end + 1
             waiting = passed if len(passed) < len(waiting) else []
 
@@ -230,4 +230,4 @@ class Printed:
             return text.find(b"\n" + start) + 1 or self._size
 
     def _output(self, number: int) -> Path:
-        return self._folder.path / Entry(Shelf.DONE, number).place(self._ledger.count) / "stdout"
+        return self._folder.path / Entry(TryKind.DONE, number).place(self._ledger.count) / "stdout"

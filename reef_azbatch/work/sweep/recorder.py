@@ -12,11 +12,11 @@ from reef_azbatch.driver.output import Output
 from reef_azbatch.storage import records
 from reef_azbatch.work.sweep.folder import cannot_save, saving
 from reef_azbatch.work.sweep.items import Item
-from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
 
 RESULT = "result.json"
 PARALLEL_STORES = 8
-# Past this the sweep waits, which bounds what a death can lose.
+# Past this the sweep waits, which bounds what a crash can lose.
 LONGEST_BACKLOG = 64
 
 
@@ -50,25 +50,25 @@ class Try:
         self.whole = True  # Whether all that it produced is in the folder.
         self._on_error = on_error
         self._open = True
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def write(self, output: Output) -> None:
         # Opened each time, since two files for every container would pass the limit on open ones.
-        with self._turn:
+        with self._lock:
             try:
                 if self._open and self.whole:
                     with (self.folder / output.stream).open("ab") as file:
                         file.write(output.data)
             except OSError as error:
-                self.spoil(error)
+                self.abandon(error)
 
-    def spoil(self, error: OSError) -> None:
+    def abandon(self, error: OSError) -> None:
         """This machine could not take what the try produced. The try is dropped, and the sweep stops."""
         self.whole = False
         self._on_error(error)
 
     def close(self, outcome: Outcome) -> None:
-        with self._turn:  # A lost container's last output may still be on its way.
+        with self._lock:  # A lost container's last output may still be on its way.
             self._open = False
         (self.folder / RESULT).write_bytes(records.encode(outcome))
 
@@ -115,10 +115,10 @@ class Recorder:
                 (folder / name).touch()
         return Try(item, attempt, folder, self._on_disk_error)
 
-    def finish(self, run: Try, shelf: Shelf, outcome: Outcome, files: Path | None = None) -> None:
+    def finish(self, run: Try, kind: TryKind, outcome: Outcome, files: Path | None = None) -> None:
         if not run.whole:
             return
-        entry = Entry(shelf, run.item.number, 0 if shelf is Shelf.DONE else run.attempt)
+        entry = Entry(kind, run.item.number, 0 if kind is TryKind.DONE else run.attempt)
 
         def store() -> None:
             with saving(self._work):

@@ -21,7 +21,7 @@ from reef_azbatch.protocol.by_value import load_reply
 from reef_azbatch.storage import records
 from reef_azbatch.units import MIB
 from reef_azbatch.work.sweep.folder import saving
-from reef_azbatch.work.sweep.ledger import Ledger, Shelf
+from reef_azbatch.work.sweep.ledger import Ledger, TryKind
 from reef_azbatch.work.sweep.recorder import RESULT, Outcome
 from reef_azbatch.work.sweep.store import Store, StoredTry
 
@@ -109,11 +109,11 @@ async def _final_tries(store: Store) -> Iterator[str]:
         for stored in page:
             ledger.note(entry := stored.entry)
             earlier = failures.get(entry.number)
-            if entry.shelf is Shelf.FAILED and not (earlier and earlier.entry.attempt > entry.attempt):
+            if entry.kind is TryKind.FAILED and not (earlier and earlier.entry.attempt > entry.attempt):
                 failures[entry.number] = stored
     return (
-        f"{entry.place(ledger.count)}.tar" if entry.shelf is Shelf.DONE else failures[entry.number].name
-        for entry in filter(None, map(ledger.verdict, range(1, ledger.count + 1)))
+        f"{entry.place(ledger.count)}.tar" if entry.kind is TryKind.DONE else failures[entry.number].name
+        for entry in filter(None, map(ledger.final_entry, range(1, ledger.count + 1)))
     )
 
 

@@ -1,4 +1,4 @@
-"""What a detached sweep needs but does not store. It travels with each job, and goes with that job's end."""
+"""A detached sweep's secrets. They are sent with each job, and deleted when that job ends."""
 
 import json
 import os
@@ -27,13 +27,13 @@ class Secrets:
 
     @classmethod
     def received(cls) -> "Secrets":
-        """In the sweep's driver."""
+        """Take them out of the environment of the sweep's driver."""
         names = [name for name in os.environ if name.startswith(_VARIABLE_PREFIX)]
         env = {name.removeprefix(_VARIABLE_PREFIX): os.environ.pop(name) for name in names}
         return cls(env, json.loads(os.environ.pop(_SAS_VARIABLE, "{}")))
 
     def variables(self) -> dict[str, str]:
-        """For the sweep's driver."""
+        """The environment variables that carry them to the sweep's driver."""
         own = {_VARIABLE_PREFIX + name: value for name, value in self.env.items()}
         return own | {_SAS_VARIABLE: json.dumps(self.sas)}
 
@@ -43,7 +43,7 @@ class Secrets:
     def require(
         self, id: str, variables: Iterable[str], urls: Iterable[str], settings: Iterable[str]
     ) -> None:
-        """Raises BadInput if a variable or a SAS is missing, or there are `settings`, which are."""
+        """Raises BadInput if a variable or a SAS is missing, or if any missing `settings` are named."""
         missing = [
             *(f"--env {name}=VALUE" for name in variables if name not in self.env),
             *(f"--sas '{url}?SAS'" for url in urls if url not in self.sas),

@@ -1,4 +1,4 @@
-"""The content of shipped files, whichever way a launch would pack them."""
+"""Reads the content of shipped files, however a launch would pack them."""
 
 import io
 import stat

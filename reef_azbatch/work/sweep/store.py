@@ -16,7 +16,7 @@ from reef_azbatch.settings import OUTPUTS_CONTAINER
 from reef_azbatch.storage import content, records
 from reef_azbatch.work.sweep.description import Description
 from reef_azbatch.work.sweep.folder import DESCRIPTION
-from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
 
 ID_PREFIX = "sweep-"
 ROOT = Blob(OUTPUTS_CONTAINER, f"sweeps/v{records.FORMAT}/")
@@ -67,7 +67,7 @@ class Store(Records):
 
     async def keep(self, entry: Entry, count: int, round: int, folder: Path) -> None:
         """A blob appears only whole, so a try does too."""
-        name = entry.place(count) + ("" if entry.shelf is Shelf.DONE else f"-{round}")
+        name = entry.place(count) + ("" if entry.kind is TryKind.DONE else f"-{round}")
         paths = (Path(top, name) for top, folders, files in os.walk(folder) for name in folders + files)
         members = ((path.relative_to(folder).as_posix(), path) for path in paths)
         await content.upload_archive(self.blobs, self.blob(f"{name}.tar"), members, scratch=folder.parent)
@@ -81,12 +81,12 @@ class Store(Records):
                 if match and (entry := Entry.parse(match[1], match[2], count))
             ]
 
-    async def ledger(self, count: int, *, forgive_before: int = 0) -> Ledger:
-        """Items that failed in rounds before `forgive_before` count as missing."""
+    async def ledger(self, count: int, *, retry_before: int = 0) -> Ledger:
+        """Items that failed in rounds before `retry_before` count as missing."""
         ledger = Ledger(count)
         async for page in self.pages(count):
             for stored in page:
-                ledger.note(stored.entry, forgive=stored.round < forgive_before)
+                ledger.note(stored.entry, retry_failed=stored.round < retry_before)
         return ledger
 
     async def rounds(self) -> list[Round]:

@@ -7,19 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from reef_azbatch.driver.launch_spec import check_environment
-from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST
 from reef_azbatch.errors import BadInput
 from reef_azbatch.jobs import Job, State
-from reef_azbatch.jobs.account import Account, connect, lasting, run
+from reef_azbatch.jobs.account import Account, connect, persistent_settings, run
 from reef_azbatch.jobs.status import read_status
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_batch_id, parse_path
 from reef_azbatch.storage.file_scan import Files
-from reef_azbatch.units import parse_count
 from reef_azbatch.work.sweep import fetching, functions, results, submissions
 from reef_azbatch.work.sweep.fetching import Fetched
-from reef_azbatch.work.sweep.plan import make_plan
+from reef_azbatch.work.sweep.plan import check_containers, check_env, make_plan
 from reef_azbatch.work.sweep.results import Result
 from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.store import ROOT, Round, Store
@@ -50,7 +47,7 @@ class Sweep:
 
     def __init__(self, id: str, settings: Settings | None = None) -> None:
         self.id = parse_batch_id(id, "A sweep's id")
-        self._settings = lasting(settings)
+        self._settings = persistent_settings(settings)
 
     def __repr__(self) -> str:
         return f"Sweep({self.id!r})"
@@ -83,7 +80,7 @@ class Sweep:
         Raises:
             BadInput: An argument is wrong or cannot be pickled, or the driver could not sign in.
         """
-        settings = lasting(settings, runs_work=True)
+        settings = persistent_settings(settings, runs_work=True)
         plan = make_plan(
             settings, env=env, containers=max_workers, cores=cores, memory=memory, gpus=gpus, retries=retries
         )
@@ -95,7 +92,7 @@ class Sweep:
     @classmethod
     def all(cls, settings: Settings | None = None) -> list["Sweep"]:
         """The account's sweeps, oldest first."""
-        settings = lasting(settings)
+        settings = persistent_settings(settings)
         return [cls(id, settings) for id in run(settings, lambda account: account.blobs.folders(ROOT))]
 
     def progress(self) -> Progress:
@@ -159,13 +156,9 @@ class Sweep:
         Raises:
             BadInput: The sweep is still running, or a secret is missing.
         """
-        check_environment(env)
-        secrets = Secrets.of({name: os.fspath(value) for name, value in (env or {}).items()}, sas)
-        if max_workers is not None:
-            max_workers = parse_count(
-                max_workers, "The number of containers", most=MAX_CONTAINERS_PER_REQUEST
-            )
-        progress, last = self._at_rest()
+        secrets = Secrets.of(check_env(env), sas)
+        max_workers = check_containers(max_workers)
+        progress, last = self._require_stopped()
         if progress.state == "succeeded":
             return progress
         submissions.resume(
@@ -182,10 +175,10 @@ class Sweep:
 
     def delete(self) -> None:
         """Remove the sweep and all its results from storage. Raises BadInput if it is still running."""
-        self._at_rest()
+        self._require_stopped()
         run(self._settings, lambda account: Store(account.blobs, self.id).delete())
 
-    def _at_rest(self) -> tuple[Progress, int]:
+    def _require_stopped(self) -> tuple[Progress, int]:
         progress, last, job_state = run(self._settings, self._look)
         if progress.state == "running":
             raise BadInput(

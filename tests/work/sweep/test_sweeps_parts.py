@@ -21,7 +21,7 @@ from reef_azbatch.work.sweep.launch import (
     requirements_in,
     settings_to_keep,
 )
-from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
 from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.template import INTERPRETERS, fill, refuse_item_as_code
 
@@ -435,7 +435,7 @@ def test_a_million_items_take_a_few_megabytes():
             items = ItemList.write(Path("list"), read_lines(source, "many", pytest.fail))
         ledger = Ledger(items.count)
         for item in items:
-            ledger.note(Entry(Shelf.DONE, item.number))
+            ledger.note(Entry(TryKind.DONE, item.number))
         assert (ledger.done, tracemalloc.get_traced_memory()[1] < 8_000_000) == (1_000_000, True)
     finally:
         tracemalloc.stop()
