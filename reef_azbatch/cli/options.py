@@ -54,21 +54,8 @@ def load_settings(path: str | None, results: str | None = None, *, local: bool =
     return (Settings.local if local else Settings.load)(path, **overrides)
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command a `settings` argument."""
-
-    @results_option
-    @local_option
-    @settings_option
-    @functools.wraps(command)
-    def wrapper(results: str | None, local: bool, path: str | None, **arguments: Any) -> None:
-        command(settings=load_settings(path, results, local=local), **arguments)
-
-    return wrapper
-
-
 def with_account(command: Callable[..., None]) -> Callable[..., None]:
-    """As `with_settings`, for a command that runs nothing and so needs no pool."""
+    """Gives the command a `settings` argument, and adds --settings to commands that its errors suggest."""
 
     @settings_option
     @functools.wraps(command)

@@ -6,15 +6,21 @@ from typing import Any, NoReturn
 import click
 
 from reef_azbatch.cli.console import Console
-from reef_azbatch.cli.options import launch_options, parse_variables, with_settings
+from reef_azbatch.cli.options import (
+    launch_options,
+    load_settings,
+    local_option,
+    parse_variables,
+    results_option,
+    settings_option,
+)
 from reef_azbatch.cli.reporting import failure_code
-from reef_azbatch.cli.run_gang import GangOptions, gang_options, run_gang, tell_notice, tell_outputs
+from reef_azbatch.cli.run_gang import GangOptions, run_gang, tell_notice, tell_outputs
 from reef_azbatch.core.notices import EndReason
 from reef_azbatch.driver.events import Allocated, AllocationFailed, Event, Exited, LaunchFailed, Lost
 from reef_azbatch.driver.launch_spec import LaunchOptions, check_launch
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, ResourceManager, check_size
 from reef_azbatch.errors import BadInput, JobEnded
-from reef_azbatch.settings import Settings
 from reef_azbatch.units import parse_count
 from reef_azbatch.work.fleet import Fleet
 from reef_azbatch.work.follow import follow
@@ -22,11 +28,16 @@ from reef_azbatch.work.follow import follow
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @launch_options
-@gang_options
-@with_settings
+@click.option("--gang", is_flag=True, help="Start -n copies together, as ranks of torch.distributed.")
+@click.option("--distinct-nodes", is_flag=True, help="With --gang: one rank a node.")
+@click.option("--restarts", metavar="K", help="With --gang: form it again up to K times; by default 0.")
+@click.option("--checkpoint", metavar="DIR", help="With --gang: a folder that is carried over restarts.")
+@click.option("--resume-from", metavar="DIR", help="With --checkpoint: a folder here to fill it from.")
+@results_option
+@local_option
+@settings_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
-    settings: Settings,
     count: str | None,
     cores: str,
     memory: str | None,
@@ -36,6 +47,9 @@ def run(
     outputs_to: str | None,
     variables: tuple[str, ...],
     timeout: str | None,
+    results: str | None,
+    local: bool,
+    path: str | None,
     command: tuple[str, ...],
     **gang_arguments: Any,
 ) -> None:
@@ -43,6 +57,7 @@ def run(
 
     No shell reads COMMAND; put -- before it. The exit code is that of the first copy to fail.
     """
+    settings = load_settings(path, results, local=local)
     size = None if count is None else parse_count(count, "-n", most=MAX_CONTAINERS_PER_REQUEST)
     each = check_size(cores, memory, gpus)
     gang_flags, env = GangOptions(**gang_arguments), parse_variables(variables)

@@ -1,10 +1,7 @@
 """`reef-azbatch run --gang`"""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-
-import click
 
 from reef_azbatch.cli.console import Console
 from reef_azbatch.cli.reporting import failure_code
@@ -16,20 +13,6 @@ from reef_azbatch.settings import Settings
 from reef_azbatch.units import parse_count
 from reef_azbatch.work.follow import follow
 from reef_azbatch.work.gang.gang import Gang, GangRestarting, GangStarted, check_gang_launch
-
-_OPTIONS = [
-    click.option("--gang", is_flag=True, help="Start -n copies together, as ranks of torch.distributed."),
-    click.option("--distinct-nodes", is_flag=True, help="With --gang: one rank a node."),
-    click.option("--restarts", metavar="K", help="With --gang: form it again up to K times; by default 0."),
-    click.option("--checkpoint", metavar="DIR", help="With --gang: a folder that is carried over restarts."),
-    click.option("--resume-from", metavar="DIR", help="With --checkpoint: a folder here to fill it from."),
-]
-
-
-def gang_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
 
 
 @dataclass(frozen=True)
