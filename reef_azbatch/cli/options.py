@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from reef_azbatch.cli.reporting import runnable
 from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings
 
@@ -16,6 +17,9 @@ settings_option = click.option(
     "--settings", "path", metavar="FILE", help="By default ./reef-azbatch.toml, if it exists."
 )
 results_option = click.option("--results", metavar="DIR", help="Where outputs go; by default ./reef-results.")
+env_option = click.option(
+    "--env", "variables", metavar="NAME=VALUE", multiple=True, help="A variable to set. Repeatable."
+)
 _LAUNCH_OPTIONS = [
     click.option(
         "-n",
@@ -33,9 +37,7 @@ _LAUNCH_OPTIONS = [
         "--output", "outputs", metavar="GLOB", multiple=True, help="Files to bring back. Repeatable."
     ),
     click.option("--outputs-to", metavar="URL", help="Store those files under this Blob prefix instead."),
-    click.option(
-        "--env", "variables", metavar="NAME=VALUE", multiple=True, help="A variable to set. Repeatable."
-    ),
+    env_option,
     click.option("--timeout", metavar="TIME", help="Stop a process that runs for longer, such as 90s or 2h."),
 ]
 
@@ -47,31 +49,21 @@ def launch_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def load_settings(path: str | None, results: str | None, *, local: bool = False) -> Settings:
+def load_settings(path: str | None, results: str | None = None, *, local: bool = False) -> Settings:
     overrides = {} if results is None else {"results_dir": results}
     return (Settings.local if local else Settings.load)(path, **overrides)
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command a `settings` argument."""
-
-    @results_option
-    @local_option
-    @settings_option
-    @functools.wraps(command)
-    def wrapper(results: str | None, local: bool, path: str | None, **arguments: Any) -> None:
-        command(settings=load_settings(path, results, local=local), **arguments)
-
-    return wrapper
-
-
 def with_account(command: Callable[..., None]) -> Callable[..., None]:
-    """As `with_settings`, for a command that runs nothing and so needs no pool."""
+    """Gives the command a `settings` argument, and adds --settings to commands that its errors suggest."""
 
     @settings_option
     @functools.wraps(command)
     def wrapper(path: str | None, **arguments: Any) -> None:
-        command(settings=Settings.load(path), **arguments)
+        try:
+            command(settings=Settings.load(path), **arguments)
+        except BadInput as error:
+            raise BadInput(runnable(str(error))) from None
 
     return wrapper
 

@@ -6,23 +6,21 @@ from typing import Any, NoReturn
 import click
 
 from reef_azbatch.cli.console import Console
-from reef_azbatch.cli.options import launch_options, parse_variables, with_settings
-from reef_azbatch.cli.run_gang import GangOptions, gang_options, run_gang, tell_outputs
-from reef_azbatch.core.notices import EndReason
-from reef_azbatch.driver.events import (
-    Allocated,
-    AllocationFailed,
-    Event,
-    EvictionNotice,
-    Exited,
-    LaunchFailed,
-    Lost,
-    Waiting,
+from reef_azbatch.cli.options import (
+    launch_options,
+    load_settings,
+    local_option,
+    parse_variables,
+    results_option,
+    settings_option,
 )
+from reef_azbatch.cli.reporting import failure_code
+from reef_azbatch.cli.run_gang import GangOptions, run_gang, tell_notice, tell_outputs
+from reef_azbatch.core.notices import EndReason
+from reef_azbatch.driver.events import Allocated, AllocationFailed, Event, Exited, LaunchFailed, Lost
 from reef_azbatch.driver.launch_spec import LaunchOptions, check_launch
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, ResourceManager, check_size
 from reef_azbatch.errors import BadInput, JobEnded
-from reef_azbatch.settings import Settings
 from reef_azbatch.units import parse_count
 from reef_azbatch.work.fleet import Fleet
 from reef_azbatch.work.follow import follow
@@ -30,11 +28,16 @@ from reef_azbatch.work.follow import follow
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @launch_options
-@gang_options
-@with_settings
+@click.option("--gang", is_flag=True, help="Start -n copies together, as ranks of torch.distributed.")
+@click.option("--distinct-nodes", is_flag=True, help="With --gang: one rank a node.")
+@click.option("--restarts", metavar="K", help="With --gang: form it again up to K times; by default 0.")
+@click.option("--checkpoint", metavar="DIR", help="With --gang: a folder that is carried over restarts.")
+@click.option("--resume-from", metavar="DIR", help="With --checkpoint: a folder here to fill it from.")
+@results_option
+@local_option
+@settings_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
-    settings: Settings,
     count: str | None,
     cores: str,
     memory: str | None,
@@ -44,6 +47,9 @@ def run(
     outputs_to: str | None,
     variables: tuple[str, ...],
     timeout: str | None,
+    results: str | None,
+    local: bool,
+    path: str | None,
     command: tuple[str, ...],
     **gang_arguments: Any,
 ) -> None:
@@ -51,13 +57,14 @@ def run(
 
     No shell reads COMMAND; put -- before it. The exit code is that of the first copy to fail.
     """
+    settings = load_settings(path, results, local=local)
     size = None if count is None else parse_count(count, "-n", most=MAX_CONTAINERS_PER_REQUEST)
     each = check_size(cores, memory, gpus)
-    terms, env = GangOptions(**gang_arguments), parse_variables(variables)
-    manager = ResourceManager(terms.fit(settings), files=files, env=env)
+    gang_flags, env = GangOptions(**gang_arguments), parse_variables(variables)
+    manager = ResourceManager(gang_flags.fit(settings), files=files, env=env)
     options = LaunchOptions(outputs=outputs, outputs_to=outputs_to, timeout=timeout)
-    if terms.gang:
-        _leave(*run_gang(manager, size, each, command, options | LaunchOptions(env=env), terms))
+    if gang_flags.gang:
+        _exit(*run_gang(manager, size, each, command, options | LaunchOptions(env=env), gang_flags))
     check_launch(command, options, manager.settings)  # Before there is a job to leave behind.
     with manager:
         if size is None:
@@ -74,10 +81,10 @@ def run(
             copies.exit_code = copies.exit_code or bool(copies.unfinished)
             if copies.failed and size > 1:
                 console.say(f"{copies.failed} of {size} copies failed.")
-    _leave(copies.exit_code, console)
+    _exit(copies.exit_code, console)
 
 
-def _leave(exit_code: int, console: Console) -> NoReturn:
+def _exit(exit_code: int, console: Console) -> NoReturn:
     console.raise_write_error()
     raise SystemExit(int(exit_code))
 
@@ -133,15 +140,12 @@ class _Copies:
                     self._console.say(f"Rank {process.tag} was lost. {message}")
             case AllocationFailed(error=JobEnded() as error):
                 self._say_once(str(error))
-            case EvictionNotice(container=container, seconds_left=seconds):
-                self._console.say(f"Azure takes node {container.node.id} back in {seconds:.0f} s.")
-            case Waiting():
-                self._console.say(str(event))
+            case _:
+                tell_notice(self._console, event)
 
     def _on_exit(self, rank: int, exited: Exited) -> None:
-        code = 128 - exited.exit_code if exited.exit_code < 0 else exited.exit_code
-        self._finish(rank, 0 if exited.ok else code or 1)
-        if (code or exited.reason is not EndReason.FINISHED) and not self._stopping:
+        self._finish(rank, 0 if exited.ok else failure_code(exited.exit_code))
+        if (exited.exit_code or exited.reason is not EndReason.FINISHED) and not self._stopping:
             self._console.say(f"Rank {rank} {exited.message}.")
         for error in exited.output_errors:
             self._console.say(f"Rank {rank}: {error}")

@@ -1,12 +1,10 @@
 """`reef-azbatch run --gang`"""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import click
-
 from reef_azbatch.cli.console import Console
+from reef_azbatch.cli.reporting import failure_code
 from reef_azbatch.driver.events import Event, EvictionNotice, Exited, Lost, Waiting
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.manager import ResourceManager, SizeOptions
@@ -15,20 +13,6 @@ from reef_azbatch.settings import Settings
 from reef_azbatch.units import parse_count
 from reef_azbatch.work.follow import follow
 from reef_azbatch.work.gang.gang import Gang, GangRestarting, GangStarted, check_gang_launch
-
-_OPTIONS = [
-    click.option("--gang", is_flag=True, help="Start -n copies together, as ranks of torch.distributed."),
-    click.option("--distinct-nodes", is_flag=True, help="With --gang: one rank a node."),
-    click.option("--restarts", metavar="K", help="With --gang: form it again up to K times; by default 0."),
-    click.option("--checkpoint", metavar="DIR", help="With --gang: a folder that is carried over restarts."),
-    click.option("--resume-from", metavar="DIR", help="With --checkpoint: a folder here to fill it from."),
-]
-
-
-def gang_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
 
 
 @dataclass(frozen=True)
@@ -55,24 +39,24 @@ def run_gang(
     each: SizeOptions,
     command: tuple[str, ...],
     options: LaunchOptions,
-    terms: GangOptions,
+    gang_flags: GangOptions,
 ) -> tuple[int, Console]:
     """Returns the exit code, and the closed console."""
-    restarts = parse_count(terms.restarts or 0, "--restarts", least=0)
+    restarts = parse_count(gang_flags.restarts or 0, "--restarts", least=0)
     if size is None:
         raise BadInput("Say how many ranks the gang has, with -n.")
     # Before there is a job to leave behind.
-    check_gang_launch(command, options, terms.checkpoint, terms.resume_from, manager.settings)
+    check_gang_launch(command, options, gang_flags.checkpoint, gang_flags.resume_from, manager.settings)
     with manager, Console(size) as console:
         gang = Gang(
             manager,
             size,
             command,
             **each,
-            distinct_nodes=terms.distinct_nodes,
+            distinct_nodes=gang_flags.distinct_nodes,
             restarts=restarts,
-            checkpoint=terms.checkpoint,
-            resume_from=terms.resume_from,
+            checkpoint=gang_flags.checkpoint,
+            resume_from=gang_flags.resume_from,
             on_rank_output=console.output,
             **options | LaunchOptions(output_folder="rank"),
         )
@@ -81,10 +65,9 @@ def run_gang(
             follow(manager, gang.observe, _Ranks(gang, size, restarts, console))
         except GangFailed as failure:
             console.say(said := str(failure))
-            code = failure.exited.exit_code if failure.exited else 1
-            return 128 - code if code < 0 else code or 1, console
+            return failure_code(failure.exited.exit_code if failure.exited else None), console
         finally:
-            _sum_up(gang, console, said)
+            _summarize(gang, console, said)
     return 0, console
 
 
@@ -110,15 +93,21 @@ class _Ranks:
                 self.console.say(f"{message} Restart {restart} of {self.restarts}.")
             case Exited(container=container) | Lost(container=container):
                 self.console.finish(container.rank or 0)
-            case EvictionNotice(container=container, seconds_left=seconds):
-                self.console.say(f"Azure takes node {container.node.id} back in {seconds:.0f} s.")
-            case Waiting():
-                self.console.say(str(event))
+            case _:
+                tell_notice(self.console, event)
 
     def stop(self) -> None:
         if not self.gang.done and not self.console.write_error:
             self.console.say("Stopping. Press Ctrl-C again not to wait for the ranks and their outputs.")
         self.gang.stop()
+
+
+def tell_notice(console: Console, event: Event) -> None:
+    """Show the events that need no action, but that explain a wait or a loss."""
+    if isinstance(event, EvictionNotice):
+        console.say(f"Azure takes node {event.container.node.id} back in {event.seconds_left:.0f} s.")
+    elif isinstance(event, Waiting):
+        console.say(str(event))
 
 
 def tell_outputs(console: Console, exited: Exited) -> None:
@@ -128,7 +117,7 @@ def tell_outputs(console: Console, exited: Exited) -> None:
         console.say(f"Rank {exited.process.tag}'s outputs are in {_shown(exited.outputs)}")
 
 
-def _sum_up(gang: Gang, console: Console, said: str) -> None:
+def _summarize(gang: Gang, console: Console, said: str) -> None:
     for error in gang.output_errors:
         if error not in said:
             console.say(error)

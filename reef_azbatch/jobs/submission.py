@@ -18,10 +18,10 @@ from reef_azbatch.driver.stager import JobFiles, Stager
 from reef_azbatch.environment.bootstrap import Bootstrap, Role
 from reef_azbatch.errors import BadInput, ServiceError, SettingsError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account, lasting, run
+from reef_azbatch.jobs.account import Account, persistent_settings, run
 from reef_azbatch.jobs.job import Job
 from reef_azbatch.jobs.node_settings import settings_for_node
-from reef_azbatch.jobs.records import Input, Manifest, Records, Submission
+from reef_azbatch.jobs.records import Input, Manifest, Submission
 from reef_azbatch.node.thread_limits import OMP, thread_limits
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_list
@@ -30,7 +30,7 @@ from reef_azbatch.storage.file_scan import Files, Piece, Remote, StrPath, scan
 from reef_azbatch.storage.records import encode
 
 # What the first lease allows for a node to come, when allocation_timeout is off.
-PATIENT_PROVISIONING_SECONDS = 86400.0
+LONGEST_PROVISIONING_SECONDS = 86400.0
 
 
 def submit(
@@ -55,7 +55,7 @@ def submit(
     Raises:
         BadInput: An argument or a setting is wrong, or the driver could not sign in. Nothing was created.
     """
-    settings = lasting(settings, runs_work=True)
+    settings = persistent_settings(settings, runs_work=True)
     if settings.in_job:
         raise SettingsError(
             "in_job is set, as it is for a submitted driver. Submit with settings without it."
@@ -127,7 +127,7 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
     command = bootstrap.command(Role.RUNNER, valid_for=math.inf, report_to=report)
     link = blobs.link(records.manifest_blob(identity.id), write=False, lifetime=math.inf)
     command = replace(command, files={**command.files, records.MANIFEST_FILE: link})
-    provisioning = min(settings.allocation_timeout, PATIENT_PROVISIONING_SECONDS) + settings.startup_timeout
+    provisioning = min(settings.allocation_timeout, LONGEST_PROVISIONING_SECONDS) + settings.startup_timeout
     job = Jobs(account.batch, identity, settings)
     create = partial(
         job.create,
@@ -139,7 +139,7 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
     try:
         await blobs.write(records.manifest_blob(identity.id), encode(manifest))
         submission = Submission(manifest.script, time.time(), account.host)
-        await Records(account, identity.id).write(records.SUBMISSION, submission)
+        await account.records(identity.id).write(records.SUBMISSION, submission)
         await persist(create, retry_timeout=account.retry_timeout)
     except BaseException:
         await _withdraw(account, job)
@@ -150,8 +150,8 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
 async def _withdraw(account: Account, job: Jobs) -> None:
     """The caller never learns this job's id, so it must not run."""
     # Without its manifest the task fails, which also ends a job whose creation is still on its way.
-    await account.blobs.discard(records.manifest_blob(job.id), retry_timeout=5)
+    await account.discard_manifest(job.id, retry_timeout=5)
     with contextlib.suppress(ServiceError):
         if await job.is_ours(retry_timeout=5):
             await job.terminate(retry_timeout=5)
-    await account.blobs.discard(records.record_blob(job.id, records.SUBMISSION), retry_timeout=0)
+    await account.records(job.id).discard(records.SUBMISSION, retry_timeout=0)

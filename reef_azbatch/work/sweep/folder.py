@@ -14,19 +14,14 @@ from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.journal.records import SUBMITTED_FOLDER
 from reef_azbatch.storage import records
 from reef_azbatch.storage.folder_contents import SWEEP_FOLDER, SWEEP_LOCK
-from reef_azbatch.work.sweep import variables
-from reef_azbatch.work.sweep.blob_versions import BLOBS
-from reef_azbatch.work.sweep.description import (
-    Description,
-    differences,
-    program_differences,
-    with_own_output,
-)
+from reef_azbatch.work.sweep import changes
+from reef_azbatch.work.sweep.changes import BLOBS, BlobVersions
+from reef_azbatch.work.sweep.description import Description
 from reef_azbatch.work.sweep.items import ItemList
-from reef_azbatch.work.sweep.ledger import Entry, Ledger, Shelf
+from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
 
 DESCRIPTION, ITEMS, PRINTED, WORK = "sweep.json", "items.jsonl", "printed", "work"
-_FOLDERS = (*(shelf.value for shelf in Shelf), SUBMITTED_FOLDER)
+_FOLDERS = (*(kind.value for kind in TryKind), SUBMITTED_FOLDER)
 
 
 class CannotSave(ReefError):
@@ -103,27 +98,27 @@ class ResultsFolder:
         earlier, earlier_items = self.to_resume()
         ledger = Ledger(self._count)
         for entry in self.entries():
-            ledger.note(entry, forgive=True)
+            ledger.note(entry, retry_failed=True)
         try:
-            changes = list(differences(earlier, earlier_items, description, items))
+            found = list(changes.differences(earlier, earlier_items, description, items))
         except (OSError, ValueError):
             raise _damaged(earlier_items) from None
         if ledger.done:  # Until then there is nothing to mix, and a missing requirement may be added.
-            changes += program_differences(earlier, description)
-        if changes:
+            found += changes.program_differences(earlier, description)
+        if found:
             raise BadInput(
-                f"{self.path} holds the results of a different sweep. {' '.join(changes)} "
+                f"{self.path} holds the results of a different sweep. {' '.join(found)} "
                 "Undo that to resume, or name another folder."
             )
         if ledger.done:
-            variables.refuse_changes(
+            changes.check_variables(
                 earlier.env, description.env, may_change, f"in {self.path}", "name another folder"
             )
         # What the next resumption is compared with.
         program = description.program if earlier.program is None or not ledger.done else earlier.program
         files = description.files if earlier.program is None else earlier.files
         updated = replace(earlier, files=files, program=program, env=description.env, salt=description.salt)
-        if (updated := with_own_output(updated, description)) != earlier:
+        if (updated := changes.with_own_output(updated, description)) != earlier:
             with saving(self.path):
                 self._describe(updated)
         return ledger
@@ -168,17 +163,17 @@ class ResultsFolder:
             target.parent.mkdir(exist_ok=True)
             staged.rename(target)
 
-    def blob_record(self) -> bytes | None:
+    def blob_record(self) -> BlobVersions | None:
         file = self._private / BLOBS
-        return file.read_bytes() if file.exists() else None
+        return records.decode(BlobVersions, file.read_bytes(), file) if file.exists() else None
 
-    def record_blobs(self, record: bytes) -> None:
+    def record_blobs(self, record: BlobVersions) -> None:
         with saving(self.path):
-            self._replace(self._private / BLOBS, record)
+            self._replace(self._private / BLOBS, records.encode(record))
 
     def entries(self) -> Iterator[Entry]:
         """Every try that is here."""
-        return filter(None, (Entry.parse(shelf, name, self._count) for shelf, name in self._names()))
+        return filter(None, (Entry.parse(kind, name, self._count) for kind, name in self._names()))
 
     def _describe(self, description: Description) -> None:
         self._replace(self.path / DESCRIPTION, records.encode(description))
@@ -212,9 +207,9 @@ class ResultsFolder:
             raise BadInput(f"Results cannot be kept in {self.path}: {why}. Name another folder.") from None
 
     def _names(self) -> Iterator[tuple[str, str]]:
-        for shelf in Shelf:
-            with contextlib.suppress(FileNotFoundError), os.scandir(self.path / shelf.value) as found:
-                yield from ((shelf.value, item.name) for item in found)
+        for kind in TryKind:
+            with contextlib.suppress(FileNotFoundError), os.scandir(self.path / kind.value) as found:
+                yield from ((kind.value, item.name) for item in found)
 
     def _take_lock(self) -> filelock.BaseFileLock:
         lock = filelock.FileLock(self._private / SWEEP_LOCK, blocking=False, thread_local=False)

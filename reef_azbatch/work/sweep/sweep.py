@@ -7,20 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from reef_azbatch.driver.launch_spec import check_environment
-from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST
 from reef_azbatch.errors import BadInput
 from reef_azbatch.jobs import Job, State
-from reef_azbatch.jobs.account import Account, connect, lasting, run
+from reef_azbatch.jobs.account import Account, connect, persistent_settings, run
 from reef_azbatch.jobs.status import read_status
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_batch_id, parse_path
 from reef_azbatch.storage.file_scan import Files
-from reef_azbatch.units import parse_count
 from reef_azbatch.work.sweep import fetching, functions, results, submissions
 from reef_azbatch.work.sweep.fetching import Fetched
-from reef_azbatch.work.sweep.folder import ResultsFolder
-from reef_azbatch.work.sweep.plan import make_plan
+from reef_azbatch.work.sweep.plan import check_containers, check_env, make_plan
 from reef_azbatch.work.sweep.results import Result
 from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.store import ROOT, Round, Store
@@ -51,7 +47,7 @@ class Sweep:
 
     def __init__(self, id: str, settings: Settings | None = None) -> None:
         self.id = parse_batch_id(id, "A sweep's id")
-        self._settings = lasting(settings)
+        self._settings = persistent_settings(settings)
 
     def __repr__(self) -> str:
         return f"Sweep({self.id!r})"
@@ -84,7 +80,7 @@ class Sweep:
         Raises:
             BadInput: An argument is wrong or cannot be pickled, or the driver could not sign in.
         """
-        settings = lasting(settings, runs_work=True)
+        settings = persistent_settings(settings, runs_work=True)
         plan = make_plan(
             settings, env=env, containers=max_workers, cores=cores, memory=memory, gpus=gpus, retries=retries
         )
@@ -96,7 +92,7 @@ class Sweep:
     @classmethod
     def all(cls, settings: Settings | None = None) -> list["Sweep"]:
         """The account's sweeps, oldest first."""
-        settings = lasting(settings)
+        settings = persistent_settings(settings)
         return [cls(id, settings) for id in run(settings, lambda account: account.blobs.folders(ROOT))]
 
     def progress(self) -> Progress:
@@ -106,7 +102,7 @@ class Sweep:
         """The latest job, which has the driver's log."""
 
         async def find(account: Account) -> Round | None:
-            await (store := Store(account, self.id)).description()
+            await (store := Store(account.blobs, self.id)).description()
             return await store.last_round()
 
         if (last := run(self._settings, find)) is None or last.job_id is None:
@@ -134,13 +130,7 @@ class Sweep:
             ReefError: With `verify`, a stored file is missing from the folder or differs.
         """
         path = self._settings.results_dir / self.id if to is None else parse_path(to, "The folder")
-
-        async def bring(account: Account) -> Fetched:
-            description = await (store := Store(account, self.id)).description()
-            with ResultsFolder(path) as folder:
-                return await fetching.fetch(store, description, folder, verify=verify)
-
-        return run(self._settings, bring)
+        return run(self._settings, lambda account: fetching.fetch(account, self.id, path, verify=verify))
 
     def cancel(self, *, force: bool = False, grace: float | str = 30.0) -> Progress:
         """End the latest job, as `Job.cancel` does. What has finished is kept; the rest can be resumed."""
@@ -166,13 +156,9 @@ class Sweep:
         Raises:
             BadInput: The sweep is still running, or a secret is missing.
         """
-        check_environment(env)
-        secrets = Secrets.of({name: os.fspath(value) for name, value in (env or {}).items()}, sas)
-        if max_workers is not None:
-            max_workers = parse_count(
-                max_workers, "The number of containers", most=MAX_CONTAINERS_PER_REQUEST
-            )
-        progress, last = self._at_rest()
+        secrets = Secrets.of(check_env(env), sas)
+        max_workers = check_containers(max_workers)
+        progress, last = self._require_stopped()
         if progress.state == "succeeded":
             return progress
         submissions.resume(
@@ -189,10 +175,10 @@ class Sweep:
 
     def delete(self) -> None:
         """Remove the sweep and all its results from storage. Raises BadInput if it is still running."""
-        self._at_rest()
-        run(self._settings, lambda account: Store(account, self.id).delete())
+        self._require_stopped()
+        run(self._settings, lambda account: Store(account.blobs, self.id).delete())
 
-    def _at_rest(self) -> tuple[Progress, int]:
+    def _require_stopped(self) -> tuple[Progress, int]:
         progress, last, job_state = run(self._settings, self._look)
         if progress.state == "running":
             raise BadInput(
@@ -204,7 +190,7 @@ class Sweep:
 
     async def _look(self, account: Account) -> tuple[Progress, int, State | None]:
         """With the number of the latest round, and its job's state."""
-        store = Store(account, self.id)
+        store = Store(account.blobs, self.id)
         description, last = await store.description(), await store.last_round()
         job_id, job_state = last.job_id if last else None, None
         # The job first: if it is over by then, all that it stored is there to be counted.
