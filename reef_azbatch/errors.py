@@ -54,6 +54,8 @@ class ShimFailed(AllocationError):
 class LaunchError(ReefError):
     """A process never started."""
 
+    bad_program = False  # Whether its program is missing or cannot run, whatever the arguments.
+
 
 class LaunchCancelled(LaunchError):
     """A process was stopped, or its container released, before it had started."""

@@ -16,6 +16,10 @@ from reef_azbatch.node.thread_limits import OMP, THREAD_VARIABLES, thread_limits
 from reef_azbatch.protocol.shim_pb2 import Launch
 
 
+class BadProgram(Explained):
+    """The program is missing or cannot run, whatever its arguments."""
+
+
 def user_python() -> str:
     """The interpreter that `python` means in a launch."""
     return os.environ.get(USER_PYTHON) or sys.executable
@@ -78,7 +82,7 @@ def check_line_endings(command: Command) -> None:
     if os.sep in program and not os.path.isabs(program):
         line = _first_line(command.folder / program)
         if re.fullmatch(rb"#! *\S*/env +\S+\r\n", line):
-            raise Explained(_windows_line_endings(program))
+            raise BadProgram(_windows_line_endings(program))
 
 
 def explain_refusal(command: Command, error: OSError) -> str | None:

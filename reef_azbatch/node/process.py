@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import errno
 import math
 import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from reef_azbatch.node.command import Commands, check_line_endings, explain_refusal
+from reef_azbatch.node.command import BadProgram, Commands, check_line_endings, explain_refusal
 from reef_azbatch.node.files.cache import HardLinks
 from reef_azbatch.node.files.inputs import Inputs
 from reef_azbatch.node.files.links import SignedLinks
@@ -126,7 +127,7 @@ class Process:
             return await services.trees.spawn(command, lambda: self._before_spawn(command))
         except OSError as error:
             if explanation := await services.disk.run(explain_refusal, command, error):
-                raise Explained(explanation) from None
+                raise (Explained if error.errno == errno.E2BIG else BadProgram)(explanation) from None
             raise
 
     async def _stage(self) -> None:
@@ -174,7 +175,8 @@ class Process:
             cause = f"{describe(error)}. Check the launch, and the node's limits on files and processes."
         else:
             cause = f"{describe(error)}. This is a fault in reef-azbatch; please report it."
-        return LaunchFailed(process_id=process_id, message=presentable(f"Could not {self._step}. {cause}"))
+        message = presentable(f"Could not {self._step}. {cause}")
+        return LaunchFailed(process_id=process_id, message=message, bad_program=isinstance(error, BadProgram))
 
     def _tell_started(self, pid: int) -> None:
         started = Started(process_id=self._launch.process_id, pid=pid, folder=os.fsencode(self._scratch.work))

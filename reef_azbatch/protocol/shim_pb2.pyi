@@ -743,21 +743,25 @@ class LaunchFailed(_message.Message):
     PROCESS_ID_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     STOPPED_FIELD_NUMBER: _builtins.int
+    BAD_PROGRAM_FIELD_NUMBER: _builtins.int
     process_id: _builtins.str
     message: _builtins.str
     """The step that failed, the cause and the remedy."""
     stopped: _builtins.bool
     """Stop or Release came before the process had started."""
+    bad_program: _builtins.bool
+    """The program itself is missing or cannot run, whatever its arguments."""
     def __init__(
         self,
         *,
         process_id: _builtins.str = ...,
         message: _builtins.str = ...,
         stopped: _builtins.bool = ...,
+        bad_program: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "process_id", b"process_id", "stopped", b"stopped"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_program", b"bad_program", "message", b"message", "process_id", b"process_id", "stopped", b"stopped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

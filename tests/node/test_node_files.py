@@ -179,12 +179,13 @@ def test_outputs_are_stored_after_a_failure_and_problems_are_listed(driver, stor
         "odd[1]": b"5\n",
     }
     assert end.outputs.sha256 == hashlib.sha256(storage.blobs["mixed"]).hexdigest()
-    for name in ("outside", "loop", "pipe", "dangling", "*.csv", "../*"):
+    for name in ("outside", "loop", "pipe", "dangling", "../*"):
         assert any(f"{name}'" in error for error in end.output_errors), name
+    assert b"*.csv" in end.unmatched_patterns
 
 
 def test_nothing_is_uploaded_when_nothing_matches_and_problems_are_capped(driver, storage):
-    patterns = [f"missing{number}" for number in range(100)]
+    patterns = [f"../outside{number}" for number in range(100)]
 
     end = driver.end(driver.launch("true", output_patterns=patterns, output_blob="nothing"))
 

@@ -77,3 +77,11 @@ def test_the_reference_has_the_real_hierarchy_of_exceptions():
     for indent, name in re.findall(r"^( *)- `(\w+)`", API, re.MULTILINE):
         ancestors[len(indent) // 2 + 1 :] = [getattr(reef_azbatch, name)]
         assert ancestors[-1].__bases__[0] is ancestors[-2]
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    names = re.findall(r"`([\w/]+\.py)`", (PROJECT / page).read_text())
+
+    assert names
+    assert [name for name in names if not any(PROJECT.glob(f"reef_azbatch/**/{name}"))] == []

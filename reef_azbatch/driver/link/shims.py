@@ -155,6 +155,7 @@ class ShimLink:
             case "launch_failed" if self._launches.pop(message.launch_failed.process_id, None):
                 failed = message.launch_failed
                 error = (LaunchCancelled if failed.stopped else LaunchError)(failed.message)
+                error.bad_program = failed.bad_program
                 tell(inputs.ProcessRefused(self.id, failed.process_id, error))
             case "need_links":
                 links = wire.Links(links=map(self._grant, message.need_links.blobs))

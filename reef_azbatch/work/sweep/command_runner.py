@@ -137,7 +137,7 @@ class CommandRunner:
                 self._again.appendleft(item)
             except BadInput as error:
                 self._idle.append(container)
-                self._not_started(run, str(error))
+                self._not_started(run, error)
             else:
                 self._running[process] = run
 
@@ -172,7 +172,7 @@ class CommandRunner:
                 if isinstance(error, LaunchCancelled):
                     self._again.append(run.item)
                 else:
-                    self._not_started(run, str(error))
+                    self._not_started(run, error)
             case Lost():
                 self._on_loss(event)
             case Released(container=container):
@@ -219,11 +219,13 @@ class CommandRunner:
             if self._finish(run, outcome, blame if run.started else Blame.NONE) and not self._ending:
                 self._watcher.say(f"Item {run.item.number} will run again. {lost.message}")
 
-    def _not_started(self, run: Try, message: str) -> None:
-        program = self._command[0]
+    def _not_started(self, run: Try, error: BadInput | LaunchError) -> None:
+        message = str(error)
         if not self._failures.get(run.item.number, Failures()).own and len(run.item.text) < LONG_ITEM:
             self._launch_errors[message] += 1
-        program_missing = MARK not in program and repr(program) in message
+        program_missing = (
+            isinstance(error, LaunchError) and error.bad_program and MARK not in self._command[0]
+        )
         if program_missing or self._launch_errors[message] >= SAME_LAUNCH_ERRORS:
             raise LaunchError(message)
         self._finish(run, _outcome(run, None)(ok=False, message=message), Blame.WORK)
