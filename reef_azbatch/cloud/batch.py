@@ -1,16 +1,22 @@
-"""The connection to a Batch account."""
+"""The connection to a Batch account, and the reading of files on its nodes."""
 
+import contextlib
 import logging
 import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 from azure.core.credentials import AzureNamedKeyCredential
 
-from reef_azbatch.cloud.calls import client_options
+from reef_azbatch.cloud.calls import call, client_options
 from reef_azbatch.cloud.credentials import Tokens
-from reef_azbatch.cloud.sdk import BatchClient
+from reef_azbatch.cloud.sdk import BatchClient, models
+from reef_azbatch.errors import ServiceError
+from reef_azbatch.protocol.contract import STDERR_TAIL_BYTES
 from reef_azbatch.settings import Account
+
+TAIL_RETRY_SECONDS = 3.0
 
 # The SDK logs a traceback for each error reply that is not JSON, as every refused HEAD is.
 logging.getLogger("azure.batch._utils.model_base").addFilter(
@@ -42,3 +48,23 @@ class Batch:
     def _read_clock(self, reply: Any) -> None:
         if date := reply.http_response.headers.get("Date"):
             self._clock_offset = parsedate_to_datetime(date).timestamp() - time.time()
+
+
+async def read_tail(
+    describe: Callable[..., Awaitable[models.BatchFileProperties]],
+    download: Callable[..., Awaitable[AsyncIterator[bytes]]],
+    *location: str,
+) -> str:
+    """The end of the file, or "" if it cannot be had: files die with their node."""
+
+    async def read() -> bytes:
+        size = int((await describe(*location)).content_length)
+        if not size:
+            return b""
+        chunks = await download(*location, ocp_range=f"bytes={max(0, size - STDERR_TAIL_BYTES)}-{size - 1}")
+        return b"".join([chunk async for chunk in chunks])
+
+    with contextlib.suppress(ServiceError):
+        tail = await call("read a file on a node", read, retry_timeout=TAIL_RETRY_SECONDS)
+        return tail.decode(errors="replace")
+    return ""

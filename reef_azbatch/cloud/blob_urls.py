@@ -1,11 +1,11 @@
 """The URLs by which users name their own blobs. This loads no SDK, since `launch` checks them."""
 
-import ipaddress
 import re
 from dataclasses import dataclass, field, replace
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from reef_azbatch.errors import BadInput
+from reef_azbatch.settings.parsers import is_loopback
 
 _FORM = "https://ACCOUNT.blob.core.windows.net/CONTAINER/NAME"
 
@@ -57,7 +57,7 @@ def parse_blob_url(value: object, what: str) -> BlobUrl:
         path = unquote(parts.path, errors="strict").removeprefix("/")
     except ValueError:
         raise BadInput(f"{what} is not a valid URL. Write it as {_FORM}.") from None
-    local = _is_loopback(host)
+    local = is_loopback(host)
     if "@" in parts.netloc or not (local or ".blob." in host):
         raise BadInput(f"{what} must be in Blob storage, and {host!r} is not. Write it as {_FORM}.")
     if parts.scheme != "https" and not (local and parts.scheme == "http"):
@@ -80,10 +80,3 @@ def parse_blob_url(value: object, what: str) -> BlobUrl:
     if url.sas and not (url.sas_field("sig") and re.fullmatch(r"[!-~]+", url.sas)):
         raise BadInput(f"What follows '?' in {url} is not a SAS. Copy the SAS whole, or write '?' as %3F.")
     return url
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

@@ -12,11 +12,11 @@ from datetime import datetime
 from functools import partial
 from typing import IO, Any
 
-from azure.storage.blob import BlobBlock
+from azure.storage.blob import BlobBlock, BlobProperties
 from azure.storage.blob.aio import BlobClient, BlobServiceClient
 
 from reef_azbatch.cloud.blob_urls import BlobUrl
-from reef_azbatch.cloud.calls import call, client_options, unless_missing
+from reef_azbatch.cloud.calls import call, client_options, ignoring
 from reef_azbatch.cloud.credentials import Tokens
 from reef_azbatch.cloud.signing import Signer
 from reef_azbatch.errors import ServiceError, SettingsError
@@ -76,19 +76,16 @@ class Blobs:
         # An orphaned shim, which can ask for no new link, must still be able to use its last one.
         self.link_lifetime = max(3600.0, 3 * timeouts.orphan_timeout)
         # How long a failing call is repeated: one that moves work's data, and one for which someone waits.
-        self._retry_timeout = timeouts.orphan_timeout
+        self.transfer_timeout = timeouts.orphan_timeout
         self.look_timeout = account.service_timeout
         self.url = str(self.service.url).partition("?")[0].rstrip("/")
 
     async def prepare(self, *, retry_timeout: float) -> None:
         """Make the two containers, which also proves the credential."""
         for name in (INPUTS_CONTAINER, OUTPUTS_CONTAINER):
-            try:
+            with ignoring("ContainerAlreadyExists"):
                 create = partial(self.service.create_container, name)
                 await call(f"create the storage container {name!r}", create, retry_timeout=retry_timeout)
-            except ServiceError as error:
-                if error.code != "ContainerAlreadyExists":
-                    raise
         await self.signer.prepare(retry_timeout=retry_timeout)
 
     async def close(self) -> None:
@@ -111,46 +108,38 @@ class Blobs:
 
     async def read(self, blob: Blob) -> bytes | None:
         """All of a small blob, or None if there is no such blob."""
-
-        async def fetch() -> bytes:
-            return await (await self._client(blob).download_blob()).readall()
-
-        return await unless_missing(call(f"download {blob}", fetch, retry_timeout=self._retry_timeout))
+        with ignoring(404):
+            return await _download(self._client(blob), str(blob), self.transfer_timeout)
+        return None
 
     async def write(self, blob: Blob, content: bytes) -> None:
         send = partial(self._client(blob).upload_blob, content, overwrite=True)
-        await call(f"upload {blob}", send, retry_timeout=self._retry_timeout)
+        await call(f"upload {blob}", send, retry_timeout=self.transfer_timeout)
 
     async def size(self, blob: Blob) -> int | None:
         """None if there is no such blob."""
-        look = call(
-            f"look for {blob}", self._client(blob).get_blob_properties, retry_timeout=self._retry_timeout
-        )
-        return int(found.size) if (found := await unless_missing(look)) else None
+        with ignoring(404):
+            return int((await self._properties(blob, self.transfer_timeout)).size)
+        return None
 
     async def reuse(self, blob: Blob, size: int) -> bool:
         """Whether a staged input is already there. If so, it is safe from `clean` for days to come."""
-        client = self._client(blob)
-        try:
-            found = await call(
-                f"look for {blob}", client.get_blob_properties, retry_timeout=self._retry_timeout
-            )
+        with ignoring(404):
+            found = await self._properties(blob, self.transfer_timeout)
             if found.size != size:
                 return False
             if time.time() - found.last_modified.timestamp() > REFRESH_SECONDS:
                 # Any write moves Last-Modified, and this one leaves the content alone.
-                touch = partial(client.set_blob_metadata, found.metadata | {"used": str(int(time.time()))})
-                await call(f"mark {blob} as used", touch, retry_timeout=self._retry_timeout)
-        except ServiceError as error:
-            if error.status == 404:
-                return False
-            raise
-        return True
+                metadata = found.metadata | {"used": str(int(time.time()))}
+                touch = partial(self._client(blob).set_blob_metadata, metadata)
+                await call(f"mark {blob} as used", touch, retry_timeout=self.transfer_timeout)
+            return True
+        return False
 
     async def upload(self, blob: Blob, content: IO[bytes], size: int, sha256: str) -> None:
         """Store `content`. The blob appears only whole, and only if it has this checksum."""
         client = self._client(blob)
-        send = partial(call, f"upload {blob}", retry_timeout=self._retry_timeout)
+        send = partial(call, f"upload {blob}", retry_timeout=self.transfer_timeout)
         block_bytes = max(BLOCK_BYTES, -(-size // MAX_BLOCKS))
         digest = hashlib.sha256()
 
@@ -188,15 +177,14 @@ class Blobs:
         client = self._client(blob)
         digest = hashlib.sha256()
 
-        async def fetch(offset: int) -> bytes:
-            return await (await client.download_blob(offset, min(BLOCK_BYTES, size - offset))).readall()
-
         def store(block: bytes) -> None:
             digest.update(block)
             write(block)
 
         for offset in range(0, size, BLOCK_BYTES):
-            block = await call(f"download {blob}", partial(fetch, offset), retry_timeout=self._retry_timeout)
+            block = await _download(
+                client, str(blob), self.transfer_timeout, offset, min(BLOCK_BYTES, size - offset)
+            )
             await asyncio.to_thread(store, block)
         return digest.hexdigest()
 
@@ -218,12 +206,14 @@ class Blobs:
             return page, pages.continuation_token
 
         marker = None
-        while True:
-            listing = call(f"list {prefix}", partial(read, marker), retry_timeout=self.look_timeout)
-            page, marker = await unless_missing(listing) or ([], None)
-            yield page
-            if not marker:
-                return
+        with ignoring(404):
+            while True:
+                page, marker = await call(
+                    f"list {prefix}", partial(read, marker), retry_timeout=self.look_timeout
+                )
+                yield page
+                if not marker:
+                    return
 
     async def under(self, prefix: Blob) -> list[Listed]:
         return [item async for page in self.pages(prefix) for item in page]
@@ -236,38 +226,28 @@ class Blobs:
             names = [item.name async for item in container.walk_blobs(name_starts_with=prefix.name)]
             return [name[len(prefix.name) : -1] for name in names if name.endswith("/")]
 
-        return await unless_missing(call(f"list {prefix}", pages, retry_timeout=self.look_timeout)) or []
+        with ignoring(404):
+            return await call(f"list {prefix}", pages, retry_timeout=self.look_timeout)
+        return []
 
     async def read_part(self, blob: Blob, offset: int, length: int) -> bytes:
-        async def fetch() -> bytes:
-            return await (await self._client(blob).download_blob(offset, length)).readall()
-
-        return await call(f"download {blob}", fetch, retry_timeout=self.look_timeout)
+        return await _download(self._client(blob), str(blob), self.look_timeout, offset, length)
 
     async def read_by_link(self, blob: Blob) -> bytes:
         """Read as a node does, with a signed link and no credential."""
         link = self.link(blob, write=False)
         async with BlobClient.from_blob_url(link, **client_options(self.account)) as client:
-
-            async def fetch() -> bytes:
-                return await (await client.download_blob()).readall()
-
-            return await call(
-                f"download {blob} through a signed link", fetch, retry_timeout=self.look_timeout
-            )
+            return await _download(client, f"{blob} through a signed link", self.look_timeout)
 
     async def append(self, blob: Blob, offset: int, data: bytes) -> None:
         """Add to a blob that has one writer and `offset` bytes. At 0, the blob is made first."""
         client = self._client(blob)
         if not offset:
             await call(f"create {blob}", client.create_append_blob, retry_timeout=self.look_timeout)
-        try:
+        # That refusal means that an earlier try succeeded and its reply was lost.
+        with ignoring("AppendPositionConditionNotMet"):
             add = partial(client.append_block, data, appendpos_condition=offset)
             await call(f"append to {blob}", add, retry_timeout=self.look_timeout)
-        except ServiceError as error:
-            # That answers an earlier try whose reply was lost.
-            if error.code != "AppendPositionConditionNotMet":
-                raise
 
     async def delete(self, listed: Listed) -> bool:
         """Delete a blob unless it has been touched since it was listed. Returns whether it is gone."""
@@ -282,19 +262,26 @@ class Blobs:
 
     async def claim(self, blob: Blob, content: bytes) -> bool:
         """Make a blob unless it exists. Of several who try, exactly one is told True."""
-        client, mark = self._client(blob), {"claim": secrets.token_hex(8)}
-        try:
-            create = partial(client.upload_blob, content, overwrite=False, metadata=mark)
+        mark = {"claim": secrets.token_hex(8)}
+        with ignoring(409, 412):
+            create = partial(self._client(blob).upload_blob, content, overwrite=False, metadata=mark)
             await call(f"create {blob}", create, retry_timeout=self.look_timeout)
-        except ServiceError as error:
-            if error.status not in (409, 412):
-                raise
-            # It may be our own, from a try whose reply was lost.
-            found = await call(
-                f"look for {blob}", client.get_blob_properties, retry_timeout=self.look_timeout
-            )
-            return bool(found.metadata == mark)
-        return True
+            return True
+        # It may be our own, from a try whose reply was lost.
+        return bool((await self._properties(blob, self.look_timeout)).metadata == mark)
+
+    async def _properties(self, blob: Blob, retry_timeout: float) -> BlobProperties:
+        read = self._client(blob).get_blob_properties
+        return await call(f"look for {blob}", read, retry_timeout=retry_timeout)
 
     def _client(self, blob: Blob) -> BlobClient:
         return self.service.get_blob_client(blob.container, blob.name)
+
+
+async def _download(
+    client: BlobClient, name: str, retry_timeout: float, offset: int | None = None, length: int | None = None
+) -> bytes:
+    async def fetch() -> bytes:
+        return await (await client.download_blob(offset, length)).readall()
+
+    return await call(f"download {name}", fetch, retry_timeout=retry_timeout)

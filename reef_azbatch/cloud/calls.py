@@ -4,10 +4,11 @@ The SDKs' own retries are off. They give up after three tries, and skip a POST t
 """
 
 import asyncio
+import contextlib
 import logging
 import math
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 import aiohttp
@@ -72,13 +73,14 @@ async def call(
     )
 
 
-async def unless_missing(called: Awaitable[T]) -> T | None:
+@contextlib.contextmanager
+def ignoring(*refusals: int | str) -> Iterator[None]:
+    """Suppress a ServiceError that has one of these HTTP statuses or error codes."""
     try:
-        return await called
+        yield
     except ServiceError as error:
-        if error.status == 404:
-            return None
-        raise
+        if error.status not in refusals and error.code not in refusals:
+            raise
 
 
 async def persist(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from reef_azbatch.cloud.batch import Batch
-from reef_azbatch.cloud.calls import call
+from reef_azbatch.cloud.calls import call, ignoring
 from reef_azbatch.cloud.replies import read_job, word
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.views import JobView
@@ -59,12 +59,9 @@ class Inventory:
 
     async def job(self, job_id: str) -> JobFacts | None:
         read = partial(self._client.get_job, job_id, select=_FIELDS)
-        try:
+        with ignoring("JobNotFound"):
             return _read(await call(f"read job {job_id}", read, retry_timeout=self._retry_timeout))
-        except ServiceError as error:
-            if error.code == "JobNotFound":
-                return None
-            raise
+        return None
 
     async def probe(self) -> None:
         """The cheapest call that proves the credential."""

@@ -7,10 +7,11 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
+from functools import partial
 from typing import NoReturn
 
 from reef_azbatch.cloud.batch import Batch
-from reef_azbatch.cloud.calls import OnTrouble, call
+from reef_azbatch.cloud.calls import OnTrouble, call, ignoring
 from reef_azbatch.cloud.replies import JOB_FIELDS, read_job
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import shell, task_fields
@@ -88,18 +89,16 @@ class Jobs:
             job.job_release_task = models.BatchJobReleaseTask(
                 **task_fields(settings, shell(settings.release_command))
             )
-        try:
-            await call(f"create job {self.id}", lambda: self._client.create_job(job), retry_timeout=0)
-        except ServiceError as error:
-            if error.code != "JobExists":
-                raise
-            if not await self.is_ours(retry_timeout=0):
-                raise ServiceError(
-                    f"A job named {self.id} exists, and this driver did not make it. It was left alone; "
-                    "start again to get another id.",
-                    error.status,
-                    error.code,
-                ) from None
+        with ignoring("JobExists"):
+            await call(f"create job {self.id}", partial(self._client.create_job, job), retry_timeout=0)
+            return
+        if not await self.is_ours(retry_timeout=0):
+            raise ServiceError(
+                f"A job named {self.id} exists, and this driver did not make it. It was left alone; "
+                "start again to get another id.",
+                409,
+                "JobExists",
+            )
 
     async def is_ours(self, *, retry_timeout: float) -> bool:
         job = await self._get(["id", "metadata"], retry_timeout=retry_timeout)
@@ -131,12 +130,9 @@ class Jobs:
     async def terminate(self, *, retry_timeout: float, reason: str = END_REASON) -> None:
         """Returns once Batch has accepted. A job that has already ended is no error."""
         options = models.BatchJobTerminateOptions(termination_reason=reason)
+        end = partial(self._client.begin_terminate_job, self.id, options)
         try:
-            await call(
-                f"end job {self.id}",
-                lambda: self._client.begin_terminate_job(self.id, options),
-                retry_timeout=retry_timeout,
-            )
+            await call(f"end job {self.id}", end, retry_timeout=retry_timeout)
         except ServiceError as error:
             # Which 409 goes with which state is undocumented, so look instead.
             if error.status not in (404, 409) or not (await self.read(retry_timeout=retry_timeout)).is_over:
@@ -145,17 +141,10 @@ class Jobs:
     async def _get(
         self, select: list[str], *, retry_timeout: float = math.inf, on_trouble: OnTrouble | None = None
     ) -> models.BatchJob | None:
-        try:
-            return await call(
-                f"read job {self.id}",
-                lambda: self._client.get_job(self.id, select=select),
-                retry_timeout=retry_timeout,
-                on_trouble=on_trouble,
-            )
-        except ServiceError as error:
-            if error.code == "JobNotFound":
-                return None
-            raise
+        read = partial(self._client.get_job, self.id, select=select)
+        with ignoring("JobNotFound"):
+            return await call(f"read job {self.id}", read, retry_timeout=retry_timeout, on_trouble=on_trouble)
+        return None
 
 
 def renewal_interval(lease: float) -> float:

@@ -8,11 +8,11 @@ from typing import Any
 
 from reef_azbatch.cloud import task_options
 from reef_azbatch.cloud.batch import Batch
-from reef_azbatch.cloud.calls import call
+from reef_azbatch.cloud.calls import call, ignoring
 from reef_azbatch.cloud.replies import word
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import PoolShape
-from reef_azbatch.errors import ServiceError, SettingsError
+from reef_azbatch.errors import SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT
 from reef_azbatch.settings import Environment, PoolSpec
 
@@ -42,9 +42,7 @@ def pool_fields(
     if spec.start_task:
         start_task = models.BatchStartTask(
             **task_options.command_fields(task_options.shell(spec.start_task)),
-            user_identity=models.UserIdentity(
-                auto_user=models.AutoUserSpecification(scope="pool", elevation_level="admin")
-            ),
+            user_identity=task_options.user_identity("admin"),
             wait_for_success=True,
         )
     if spec.subnet_id or inbound:
@@ -112,9 +110,7 @@ def autoscale_formula(max_nodes: int, slots: int, *, spot: bool, dedicated: int)
     )
 
 
-async def keep_pool(
-    name: str, fields: dict[str, Any], formula: str, batch: Batch, *, retry_timeout: float
-) -> None:
+async def keep_pool(name: str, fields: dict[str, Any], formula: str, batch: Batch) -> None:
     """Create the named pool, unless an earlier run has made it from the same description."""
     pool = models.BatchPoolCreateOptions(
         id=name,
@@ -129,21 +125,17 @@ async def keep_pool(
     described["docker"] = machine.get("containerConfiguration", {}).get("containerImageNames")
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
     pool.metadata = [models.BatchMetadataItem(name=DESCRIPTION_KEY, value=f"1:{digest}")]
-    try:
-        await call(
-            f"create pool {name!r}", partial(batch.client.create_pool, pool), retry_timeout=retry_timeout
+    retry_timeout = batch.account.service_timeout
+    with ignoring("PoolExists"):
+        create = partial(batch.client.create_pool, pool)
+        await call(f"create pool {name!r}", create, retry_timeout=retry_timeout)
+        return
+    read = partial(batch.client.get_pool, name, select=["state", "metadata"])
+    existing = await call(f"read pool {name!r}", read, retry_timeout=retry_timeout)
+    if word(existing.state) == "deleting":
+        raise SettingsError(f"Pool {name!r} is being deleted. Wait for that, or change pool_name.")
+    if pool.metadata[0] not in (existing.metadata or ()):
+        raise SettingsError(
+            f"Pool {name!r} exists, but was not made from these settings, and is never changed. "
+            "Change pool_name, delete the pool, or use it as it is through pool_id."
         )
-    except ServiceError as error:
-        if error.code != "PoolExists":
-            raise
-        read = partial(batch.client.get_pool, name, select=["state", "metadata"])
-        existing = await call(f"read pool {name!r}", read, retry_timeout=retry_timeout)
-        if word(existing.state) == "deleting":
-            raise SettingsError(
-                f"Pool {name!r} is being deleted. Wait for that, or change pool_name."
-            ) from None
-        if pool.metadata[0] not in (existing.metadata or ()):
-            raise SettingsError(
-                f"Pool {name!r} exists, but was not made from these settings, and is never changed. "
-                "Change pool_name, delete the pool, or use it as it is through pool_id."
-            ) from None

@@ -109,23 +109,13 @@ async def choose_placement(
     dedicated = int(head is not None)
     if not spec.pool_name:
         own = new_pools.own_pool(fields, dedicated=dedicated)
-        return Placement(
-            shape,
-            own,
-            max_nodes,
-            True,
-            head,
-            ports,
-            inter_node=inter_node,
-            resize_delay=spec.resize_delay or 0,
-        )
+        delay = spec.resize_delay or 0
+        return Placement(shape, own, max_nodes, True, head, ports, inter_node=inter_node, resize_delay=delay)
     formula = new_pools.autoscale_formula(
         max_nodes, shape.slots_per_node, spot=bool(spec.spot), dedicated=dedicated
     )
     try:
-        await new_pools.keep_pool(
-            spec.pool_name, fields, formula, batch, retry_timeout=account.service_timeout
-        )
+        await new_pools.keep_pool(spec.pool_name, fields, formula, batch)
     except ServiceError as error:
         raise ServiceError(f"{error} {pool_remedy(str(error))}".strip(), error.status, error.code) from None
     kept = models.BatchPoolInfo(pool_id=spec.pool_name)

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from reef_azbatch.cloud.batch import Batch
-from reef_azbatch.cloud.calls import OnTrouble, call
-from reef_azbatch.cloud.remote_files import read_tail
+from reef_azbatch.cloud.batch import Batch, read_tail
+from reef_azbatch.cloud.calls import OnTrouble, call, ignoring
 from reef_azbatch.cloud.replies import NODE_FIELDS, describe_ending, read_node, read_resize_errors, word
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.views import NodeState, NodeView, PoolView
-from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX
 
 _LET_FINISH = "taskcompletion"
@@ -84,18 +82,14 @@ class Pools:
         self, pool_id: str, *, retry_timeout: float, on_trouble: OnTrouble | None = None
     ) -> PoolFacts | None:
         """None if there is no such pool, or it is being deleted."""
-        try:
+        read = partial(self._client.get_pool, pool_id, select=_POOL_FIELDS)
+        with ignoring("PoolNotFound"):
             pool = await call(
-                f"read pool {pool_id!r}",
-                lambda: self._client.get_pool(pool_id, select=_POOL_FIELDS),
-                retry_timeout=retry_timeout,
-                on_trouble=on_trouble,
+                f"read pool {pool_id!r}", read, retry_timeout=retry_timeout, on_trouble=on_trouble
             )
-        except ServiceError as error:
-            if error.code == "PoolNotFound":
-                return None
-            raise
-        return None if word(pool.state) == "deleting" else read_pool(pool)
+            if word(pool.state) != "deleting":
+                return read_pool(pool)
+        return None
 
     async def resize(self, pool_id: str, *, dedicated: int, spot: int) -> None:
         """Try once. Batch takes one such operation at a time, and answers 409 to the next."""
@@ -104,29 +98,22 @@ class Pools:
             target_low_priority_nodes=spot,
             node_deallocation_option=_LET_FINISH,
         )
-        await call(
-            "resize the job's pool",
-            partial(self._client.begin_resize_pool, pool_id, options),
-            retry_timeout=0,
-        )
+        resize = partial(self._client.begin_resize_pool, pool_id, options)
+        await call("resize the job's pool", resize, retry_timeout=0)
 
     async def remove_nodes(self, pool_id: str, node_ids: Sequence[str]) -> None:
         """Try once, as `resize` does."""
         options = models.BatchNodeRemoveOptions(node_ids=list(node_ids), node_deallocation_option=_LET_FINISH)
-        await call(
-            "remove idle nodes", partial(self._client.begin_remove_nodes, pool_id, options), retry_timeout=0
-        )
+        remove = partial(self._client.begin_remove_nodes, pool_id, options)
+        await call("remove idle nodes", remove, retry_timeout=0)
 
     async def set_scheduling(self, pool_id: str, node_id: str, *, enabled: bool) -> None:
         """A node that is gone, or is not in a state to change, is no error."""
         options = models.BatchNodeDisableSchedulingOptions(node_disable_scheduling_option=_LET_FINISH)
         enable = partial(self._client.enable_node_scheduling, pool_id, node_id)
         disable = partial(self._client.disable_node_scheduling, pool_id, node_id, options)
-        try:
+        with ignoring(404, 409):
             await call(f"change the scheduling of node {node_id}", enable if enabled else disable)
-        except ServiceError as error:
-            if error.status not in (404, 409):
-                raise
 
     async def gateway_endpoints(self, pool_id: str, node_id: str) -> list[tuple[str, int]]:
         """The public addresses and ports that lead to this node's gateway."""
@@ -146,15 +133,10 @@ class Pools:
         return await call(f"list the nodes of pool {pool_id!r}", pages)
 
     async def node(self, pool_id: str, node_id: str) -> NodeView:
-        try:
-            node = await call(
-                f"read node {node_id}", lambda: self._client.get_node(pool_id, node_id, select=NODE_FIELDS)
-            )
-        except ServiceError as error:
-            if error.status == 404 or error.code == "PoolBeingDeleted":
-                return NodeView(node_id, NodeState.GONE)
-            raise
-        return read_node(node)
+        read = partial(self._client.get_node, pool_id, node_id, select=NODE_FIELDS)
+        with ignoring(404, "PoolBeingDeleted"):
+            return read_node(await call(f"read node {node_id}", read))
+        return NodeView(node_id, NodeState.GONE)
 
     async def with_errors(self, job_id: str, pool_id: str, view: PoolView) -> PoolView:
         """Adds what failed start tasks and preparation tasks said. One node's stderr stands for all alike."""
@@ -180,12 +162,9 @@ class Pools:
                 status async for status in self._client.list_job_preparation_and_release_task_status(job_id)
             ]
 
-        try:
+        statuses = []
+        with ignoring(400, 404, 409):  # The job has no preparation task, or has ended.
             statuses = await call("read the job's preparation status", pages)
-        except ServiceError as error:
-            if error.status in (400, 404, 409):  # The job has no preparation task, or has ended.
-                return ()
-            raise
         failures: list[tuple[str, str]] = []
         for status in statuses:
             info = status.job_preparation_task_execution_info
@@ -197,12 +176,6 @@ class Pools:
         return tuple(failures)
 
     async def _stderr(self, pool_id: str, node_id: str, folder: str) -> str:
-        client = self._client
-        tail = await read_tail(
-            client.get_node_file_properties,
-            client.download_node_file,
-            pool_id,
-            node_id,
-            f"{folder}/stderr.txt",
-        )
+        describe, download = self._client.get_node_file_properties, self._client.download_node_file
+        tail = await read_tail(describe, download, pool_id, node_id, f"{folder}/stderr.txt")
         return f" The end of its stderr:\n{tail.strip()}" if tail.strip() else ""

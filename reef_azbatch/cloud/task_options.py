@@ -17,9 +17,7 @@ class TaskCommand:
 
     command_line: str
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
-    files: Mapping[str, str] = field(
-        default_factory=dict, repr=False
-    )  # Path under the working folder, and link.
+    files: Mapping[str, str] = field(default_factory=dict, repr=False)  # Links, by path in the task's folder.
 
     def with_environment(self, more: Mapping[str, str]) -> "TaskCommand":
         return replace(self, environment={**self.environment, **more})
@@ -52,11 +50,20 @@ def task_fields(environment: Environment, command: TaskCommand) -> dict[str, Any
     """Keywords for the model of a task, a job manager task, or a preparation or release task."""
     return command_fields(command) | {
         "container_settings": _docker(environment),
-        "user_identity": _user(environment.user),
+        "user_identity": user_identity(environment.user),
     }
 
 
-def packages(environment: Environment) -> list[models.BatchApplicationPackageReference] | None:
+def scheduled_task_fields(environment: Environment, command: TaskCommand) -> dict[str, Any]:
+    """`task_fields`, and the keywords that only a task and a job manager task take."""
+    retention = timedelta(seconds=environment.task_retention)
+    return task_fields(environment, command) | {
+        "application_package_references": _packages(environment),
+        "constraints": models.BatchTaskConstraints(retention_time=retention, max_task_retry_count=0),
+    }
+
+
+def _packages(environment: Environment) -> list[models.BatchApplicationPackageReference] | None:
     references = [reference.partition("@") for reference in environment.application_packages]
     return [
         models.BatchApplicationPackageReference(application_id=name, version=version or None)
@@ -89,28 +96,22 @@ def _docker(environment: Environment) -> models.BatchTaskContainerSettings | Non
     )
 
 
-def _user(name: str | None) -> models.UserIdentity | None:
+def user_identity(name: str | None) -> models.UserIdentity | None:
     if name is None:
         return None
     if name.lower() == "admin":
-        return models.UserIdentity(
-            auto_user=models.AutoUserSpecification(scope="pool", elevation_level="admin")
-        )
-    if name.lower() == "task":
-        return models.UserIdentity(
-            auto_user=models.AutoUserSpecification(scope="task", elevation_level="nonadmin")
-        )
-    return models.UserIdentity(username=name)
+        user = models.AutoUserSpecification(scope="pool", elevation_level="admin")
+    elif name.lower() == "task":
+        user = models.AutoUserSpecification(scope="task", elevation_level="nonadmin")
+    else:
+        return models.UserIdentity(username=name)
+    return models.UserIdentity(auto_user=user)
 
 
 def head_task(environment: Environment, task_id: str, command: TaskCommand) -> models.BatchJobManagerTask:
     return models.BatchJobManagerTask(
         id=task_id,
-        **task_fields(environment, command),
-        application_package_references=packages(environment),
-        constraints=models.BatchTaskConstraints(
-            retention_time=timedelta(seconds=environment.task_retention), max_task_retry_count=0
-        ),
+        **scheduled_task_fields(environment, command),
         required_slots=1,
         kill_job_on_completion=True,
         # By default it would take a whole node, and might be evicted.

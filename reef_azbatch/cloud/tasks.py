@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
+from functools import partial
 
-from reef_azbatch.cloud.batch import Batch
-from reef_azbatch.cloud.calls import OnTrouble, call
-from reef_azbatch.cloud.remote_files import read_tail
+from reef_azbatch.cloud.batch import Batch, read_tail
+from reef_azbatch.cloud.calls import OnTrouble, call, ignoring
 from reef_azbatch.cloud.replies import LIVE_TASK_FIELDS, TASK_FIELDS, read_task, word
 from reef_azbatch.cloud.sdk import models
-from reef_azbatch.cloud.task_options import TaskCommand, packages, task_fields
+from reef_azbatch.cloud.task_options import TaskCommand, scheduled_task_fields
 from reef_azbatch.core.views import TaskState, TaskView
 from reef_azbatch.errors import PassingError, ServiceError
 from reef_azbatch.settings import Environment
@@ -25,15 +25,8 @@ class TaskSpec:
 
 
 def _build(spec: TaskSpec, environment: Environment) -> models.BatchTaskCreateOptions:
-    return models.BatchTaskCreateOptions(
-        id=spec.id,
-        **task_fields(environment, spec.command),
-        application_package_references=packages(environment),
-        required_slots=spec.slots,
-        constraints=models.BatchTaskConstraints(
-            retention_time=timedelta(seconds=environment.task_retention), max_task_retry_count=0
-        ),
-    )
+    fields = scheduled_task_fields(environment, spec.command)
+    return models.BatchTaskCreateOptions(id=spec.id, required_slots=spec.slots, **fields)
 
 
 def read_add_result(result: models.BatchTaskCreateResult) -> ServiceError | None:
@@ -61,12 +54,9 @@ class Tasks:
         A task with a PassingError may be sent again. The SDK's `create_tasks` would hide rejections.
         """
         group = models.BatchTaskGroup(task_values=[_build(spec, self._environment) for spec in specs])
+        add = partial(self._client.create_task_collection, self._job_id, group)
         try:
-            reply = await call(
-                "add tasks",
-                lambda: self._client.create_task_collection(self._job_id, group),
-                on_trouble=on_trouble,
-            )
+            reply = await call("add tasks", add, on_trouble=on_trouble)
         except ServiceError as error:
             if error.status != 413 or len(specs) == 1:
                 return {spec.id: error for spec in specs}
@@ -85,26 +75,16 @@ class Tasks:
         return await self._list("state ne 'completed'", LIVE_TASK_FIELDS, on_trouble)
 
     async def read(self, task_id: str) -> TaskView:
-        try:
-            task = await call(
-                f"read task {task_id}",
-                lambda: self._client.get_task(self._job_id, task_id, select=TASK_FIELDS),
-            )
-        except ServiceError as error:
-            if error.code in ("TaskNotFound", "JobNotFound"):
-                return TaskView(task_id, TaskState.DELETED)
-            raise
-        return read_task(task)
+        read = partial(self._client.get_task, self._job_id, task_id, select=TASK_FIELDS)
+        with ignoring("TaskNotFound", "JobNotFound"):
+            return read_task(await call(f"read task {task_id}", read))
+        return TaskView(task_id, TaskState.DELETED)
 
     async def terminate(self, task_id: str) -> None:
         """Terminate rather than delete, which can take ten minutes. A task that has ended is no error."""
-        try:
-            await call(
-                f"terminate task {task_id}", lambda: self._client.terminate_task(self._job_id, task_id)
-            )
-        except ServiceError as error:
-            if error.status not in (404, 409):
-                raise
+        terminate = partial(self._client.terminate_task, self._job_id, task_id)
+        with ignoring(404, 409):
+            await call(f"terminate task {task_id}", terminate)
 
     async def stderr_tail(self, task_id: str) -> str:
         client = self._client
@@ -117,9 +97,6 @@ class Tasks:
             tasks = self._client.list_tasks(self._job_id, filter=condition, select=fields)
             return [read_task(task) async for task in tasks]
 
-        try:
+        with ignoring("JobNotFound"):
             return await call("list the job's tasks", pages, on_trouble=on_trouble)
-        except ServiceError as error:
-            if error.code == "JobNotFound":
-                return []
-            raise
+        return []
