@@ -14,7 +14,6 @@ from reef_azbatch.cloud.blobs import Blobs
 from reef_azbatch.cloud.calls import call, client_options, persist
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol.redaction import redact
-from reef_azbatch.settings import Settings
 
 T = TypeVar("T")
 
@@ -29,9 +28,8 @@ class Found:
 
 
 class UserBlobs:
-    def __init__(self, blobs: Blobs, settings: Settings) -> None:
+    def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
-        self._settings = settings
 
     async def find(self, url: BlobUrl) -> Found:
         async with self._container(url) as container:
@@ -65,7 +63,7 @@ class UserBlobs:
             yield self._blobs.service.get_container_client(url.container)
             return
         # The job's credential is never shown to another account.
-        options = client_options(self._settings)
+        options = client_options(self._blobs.account)
         async with ContainerClient(url.account, url.container, url.sas or None, **options) as client:
             yield client
 
@@ -83,7 +81,7 @@ class UserBlobs:
                 raise
 
         # Another account that does not answer is more likely misspelt than down.
-        retry_timeout = self._settings.orphan_timeout if own else self._settings.service_timeout
+        retry_timeout = self._blobs.transfer_timeout if own else self._blobs.account.service_timeout
         return await persist(attempt, retry_timeout=retry_timeout)
 
 

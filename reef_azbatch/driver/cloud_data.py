@@ -11,7 +11,6 @@ from reef_azbatch.cloud.user_blobs import Found, UserBlobs
 from reef_azbatch.driver.launch_spec import LaunchSpec
 from reef_azbatch.errors import LaunchError, ServiceError
 from reef_azbatch.protocol import shim_pb2 as wire
-from reef_azbatch.settings import Settings
 from reef_azbatch.storage.file_scan import COPY_BYTES, MAX_CLOUD_BLOBS, Remote
 
 PARALLEL_LOOKS = 16
@@ -19,9 +18,9 @@ FILE_MODE = 0o644
 
 
 class CloudData:
-    def __init__(self, blobs: Blobs, job_id: str, settings: Settings) -> None:
+    def __init__(self, blobs: Blobs, job_id: str) -> None:
         self._blobs = blobs
-        self._user_blobs = UserBlobs(blobs, settings)
+        self._user_blobs = UserBlobs(blobs)
         self._job_id = job_id
         self._turns = asyncio.Semaphore(PARALLEL_LOOKS)
         self._containers_seen: set[str] = set()

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from reef_azbatch.driver import fatal_signals
 from reef_azbatch.driver.event_queue import Dispatcher
+from reef_azbatch.driver.launch_spec import JobFiles
 from reef_azbatch.driver.loop.monitor import Monitor, Nothing
 from reef_azbatch.emulator.launcher import EmulatorError, EmulatorProcess
 from reef_azbatch.errors import JobEnded, ReefError
 from reef_azbatch.settings import OUTPUTS_CONTAINER, Settings
-from reef_azbatch.storage.file_scan import Piece
 
 if TYPE_CHECKING:
     from reef_azbatch.driver.lifetime import OpenJob
@@ -25,16 +25,10 @@ if TYPE_CHECKING:
 
 class JobThread:
     def __init__(
-        self,
-        settings: Settings,
-        files: tuple[Piece, ...],
-        env: dict[bytes, bytes],
-        dispatcher: Dispatcher,
-        modules: Sequence[Any],
+        self, settings: Settings, job_files: JobFiles, dispatcher: Dispatcher, modules: Sequence[Any]
     ) -> None:
         self._settings = settings
-        self._files = files
-        self._env = env
+        self._job_files = job_files
         self._dispatcher = dispatcher
         self._modules = modules
         self._monitor = Monitor()
@@ -142,7 +136,6 @@ class JobThread:
 
     async def _main(self, settings: Callable[[], Settings]) -> None:
         from reef_azbatch.driver.lifetime import run_job
-        from reef_azbatch.driver.stager import JobFiles
 
         def on_open(job: OpenJob) -> None:
             with self._monitor.lock:
@@ -152,9 +145,13 @@ class JobThread:
         self._loop = asyncio.get_running_loop()
         self._take_orders()
         try:
-            job_files = JobFiles(self._files, self._env)
             await run_job(
-                settings().with_preset(), job_files, self._dispatcher, self._modules, on_open, **self._events
+                settings().with_preset(),
+                self._job_files,
+                self._dispatcher,
+                self._modules,
+                on_open,
+                **self._events,
             )
         finally:
             self._loop = None

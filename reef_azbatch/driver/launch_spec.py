@@ -74,6 +74,14 @@ class LaunchSpec:
         return getattr(self.channel.listener, "meter", None) if self.channel else None
 
 
+@dataclass(frozen=True)
+class JobFiles:
+    """What every launch of the job gets."""
+
+    pieces: tuple[Piece, ...] = ()
+    env: dict[bytes, bytes] = field(default_factory=dict, repr=False)
+
+
 def check_launch(command: Command, options: LaunchOptions, settings: Settings) -> LaunchSpec:
     for name in options.keys() - LaunchOptions.__annotations__.keys():
         raise TypeError(

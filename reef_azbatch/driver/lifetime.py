@@ -24,6 +24,7 @@ from reef_azbatch.driver.batch.job_keeper import JobKeeper
 from reef_azbatch.driver.batch.pool_driver import PoolDriver
 from reef_azbatch.driver.collector import Collector
 from reef_azbatch.driver.event_queue import Dispatcher
+from reef_azbatch.driver.launch_spec import JobFiles
 from reef_azbatch.driver.link.network import Network
 from reef_azbatch.driver.link.routes import Route
 from reef_azbatch.driver.link.server import ShimServer
@@ -33,7 +34,7 @@ from reef_azbatch.driver.loop.clock import AwakeClock
 from reef_azbatch.driver.loop.job_loop import JobLoop, first_of, wait_until
 from reef_azbatch.driver.output_router import OutputRouter
 from reef_azbatch.driver.runtime import Runtime
-from reef_azbatch.driver.stager import JobFiles, Stager
+from reef_azbatch.driver.stager import Stager
 from reef_azbatch.environment.bootstrap import Bootstrap
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.journal.writer import Journal
@@ -127,10 +128,8 @@ async def _open(
 
     shim_task = ShimTask(settings, server.certificate, bootstrap, route, shims, placement.shape)
     pool = PoolDriver(loop, jobs, tasks, placement, shim_task, settings.poll_interval)
-    stager, collector = (
-        Stager(blobs, identity.id, job_files, settings),
-        Collector(blobs, identity.id, settings),
-    )
+    stager = Stager(blobs, identity.id, job_files)
+    collector = Collector(blobs, identity.id, settings)
     rules = Rules(
         **{rule.name: getattr(settings, rule.name) for rule in fields(Rules) if hasattr(settings, rule.name)}
     )
@@ -161,14 +160,11 @@ async def _open(
 
     network = Network(server.host, server.public_host, route.tunnels, inter_node=placement.inter_node)
     running = asyncio.get_running_loop()
-    return OpenJob(
-        identity.id,
-        DEFAULT_POOL,
-        placement,
-        loop,
-        network,
-        lambda: asyncio.run_coroutine_threadsafe(stager.blob_versions(), running),
-    ), runtime
+
+    def blob_versions() -> Future[dict[str, str]]:
+        return asyncio.run_coroutine_threadsafe(stager.blob_versions(), running)
+
+    return OpenJob(identity.id, DEFAULT_POOL, placement, loop, network, blob_versions), runtime
 
 
 async def _addresses(settings: Settings, head: Head | None, pools: Pools) -> tuple[str, str | None]:

@@ -20,7 +20,7 @@ from reef_azbatch.driver.container import Container, Request
 from reef_azbatch.driver.event_queue import Dispatcher, EventQueue, Promise
 from reef_azbatch.driver.events import Event, TimerFired
 from reef_azbatch.driver.job_thread import JobThread
-from reef_azbatch.driver.launch_spec import Command, LaunchOptions, check_environment
+from reef_azbatch.driver.launch_spec import Command, JobFiles, LaunchOptions, check_environment
 from reef_azbatch.driver.link.network import Network
 from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.process import Process
@@ -75,8 +75,8 @@ class ResourceManager:
         submitted.check_settings(settings)
         settings.with_preset()  # Refuses settings that choose no pool.
         self.settings = settings.replace(results_dir=settings.results_dir.resolve())
-        self._files = scan(files or (), skip=self.settings.results_dir)
-        self._env = check_environment(env)
+        pieces = scan(files or (), skip=self.settings.results_dir)
+        self._job_files = JobFiles(pieces, check_environment(env))
         self._modules = modules
         self._dispatcher = Dispatcher()
         # In a submitted job, earlier managers and earlier runs of the driver have used task ids too.
@@ -281,7 +281,7 @@ class ResourceManager:
         return subscription._queue
 
     def _blob_versions(self) -> dict[str, str]:
-        if not any(isinstance(piece, Remote) for piece in self._files):
+        if not any(isinstance(piece, Remote) for piece in self._job_files.pieces):
             return {}
         return self._open().blob_versions().result()
 
@@ -295,9 +295,7 @@ class ResourceManager:
                 if self._closed:
                     raise JobEnded("The ResourceManager is closed. Make a new one.")
                 forks.note_job_opened()
-                self._thread = JobThread(
-                    self.settings, self._files, self._env, self._dispatcher, self._modules
-                )
+                self._thread = JobThread(self.settings, self._job_files, self._dispatcher, self._modules)
                 exit_hooks.register(self.close)
             return self._thread
 

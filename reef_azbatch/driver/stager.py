@@ -7,18 +7,17 @@ import io
 import math
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import IO, Generic, TypeVar
 
 from reef_azbatch.cloud.blobs import REFRESH_SECONDS, Blobs, ContentChanged
 from reef_azbatch.driver.cloud_data import CloudData
-from reef_azbatch.driver.launch_spec import LaunchSpec, encode
+from reef_azbatch.driver.launch_spec import JobFiles, LaunchSpec, encode
 from reef_azbatch.driver.link.grants import READ, WRITE, WRITE_AND_CHECK, Grant, Grants
 from reef_azbatch.errors import LaunchError, ServiceError
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol import shim_pb2 as wire
 from reef_azbatch.protocol.contract import MAX_MESSAGE_BYTES
-from reef_azbatch.settings import Settings
 from reef_azbatch.storage.content import store_input
 from reef_azbatch.storage.file_scan import Entry, LocalPiece, LoneFile, Pack, Piece, Remote, Snapshot
 from reef_azbatch.storage.layout import input_blob, output_blob, saved_blob
@@ -29,14 +28,6 @@ T = TypeVar("T")
 PARALLEL_PIECES = 4
 # Some file systems keep times this coarsely, so a file this fresh can change without showing it.
 TIMESTAMP_GRAIN_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class JobFiles:
-    """What every launch of the job gets."""
-
-    pieces: tuple[Piece, ...] = ()
-    env: dict[bytes, bytes] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -72,8 +63,8 @@ class _Once(Generic[T]):
 
 
 class Stager:
-    def __init__(self, blobs: Blobs, job_id: str, job_files: JobFiles, settings: Settings) -> None:
-        self._cloud = CloudData(blobs, job_id, settings)
+    def __init__(self, blobs: Blobs, job_id: str, job_files: JobFiles) -> None:
+        self._cloud = CloudData(blobs, job_id)
         self._blobs = blobs
         self._job_id = job_id
         self._job_files = job_files

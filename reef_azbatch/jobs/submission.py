@@ -13,8 +13,8 @@ from reef_azbatch.cloud.calls import persist
 from reef_azbatch.cloud.jobs import JobIdentity, Jobs
 from reef_azbatch.cloud.placement import Head, choose_placement
 from reef_azbatch.cloud.task_options import head_task
-from reef_azbatch.driver.launch_spec import check_environment
-from reef_azbatch.driver.stager import JobFiles, Stager
+from reef_azbatch.driver.launch_spec import JobFiles, check_environment
+from reef_azbatch.driver.stager import Stager
 from reef_azbatch.environment.bootstrap import Bootstrap, Role
 from reef_azbatch.errors import BadInput, ServiceError, SettingsError
 from reef_azbatch.jobs import records
@@ -112,9 +112,7 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
     await blobs.prepare(retry_timeout=account.retry_timeout)
     bootstrap = Bootstrap(preset, blobs)
     await bootstrap.prepare()
-    staged = [
-        item.message for item in await Stager(blobs, identity.id, JobFiles(pieces), settings).job_inputs()
-    ]
+    staged = [item.message for item in await Stager(blobs, identity.id, JobFiles(pieces)).job_inputs()]
     inputs = [Input(item.sha256, item.size, item.file.path or None, item.file.mode) for item in staged]
     manifest = replace(manifest, settings=on_node.to_environment(), inputs=[asdict(item) for item in inputs])
     placement = placement or await place()
