@@ -13,10 +13,10 @@ from reef_azbatch.cloud.pools import PoolFacts, Pools
 from reef_azbatch.cloud.replies import pool_remedy
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import MAX_SLOTS_PER_NODE, PoolShape, Share, node_size
-from reef_azbatch.errors import ServiceError, SettingsError
+from reef_azbatch.errors import RequestTooLarge, ServiceError, SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT, MAX_NODES_WITH_INTER_NODE
 from reef_azbatch.settings import DriverSpec, Environment, PoolSpec
-from reef_azbatch.units import MIB
+from reef_azbatch.units import MIB, counted
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,34 @@ class Placement:
 
     def capacity(self, share: Share) -> int:
         return self.shape.room(share, self.max_nodes, head=self.head is not None)
+
+    def check_gang(self, size: int, share: Share, *, existing: bool) -> None:
+        """Refuse a gang that could never form or communicate. `existing` is whether `pool_id` is set."""
+        shape = self.shape
+        if size > 1 and not self.inter_node:
+            remedy = (
+                "Batch fixes that when a pool is made: use one with enableInterNodeCommunication, or leave "
+                "out pool_id and set vm_size, max_nodes and inter_node = true"
+                if existing
+                else f"Set inter_node = true, with max_nodes at most {MAX_NODES_WITH_INTER_NODE}"
+            )
+            raise SettingsError(
+                f"A gang's members must reach each other, but {shape.name} has no inter-node communication. "
+                f"{remedy}."
+            )
+        # An existing pool may be resized at any time, up to Batch's cap.
+        nodes = max(MAX_NODES_WITH_INTER_NODE, self.max_nodes) if existing else self.max_nodes
+        room = shape.room(share, nodes, head=self.head is not None)
+        if size > room:
+            limit = "Batch's cap" if existing else "max_nodes"
+            slots = counted(shape.slots_per_node, "slot")
+            head = f", less one slot for the {self.head.value}" if self.head else ""
+            remedy = "Use larger nodes" if nodes >= MAX_NODES_WITH_INTER_NODE else "Raise max_nodes"
+            raise RequestTooLarge(
+                f"A gang of {size} takes {counted(share.slots, 'slot')} a member, but {shape.name} has room "
+                f"for {room} at most: {counted(nodes, 'node')} ({limit}) of {slots}{head}. "
+                f"{remedy}, or ask for fewer or smaller members."
+            )
 
 
 def choose_head(driver: DriverSpec) -> Head | None:

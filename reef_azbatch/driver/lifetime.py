@@ -22,13 +22,13 @@ from reef_azbatch.core.machine import Machine
 from reef_azbatch.core.state import PoolTerms, Rules
 from reef_azbatch.driver.batch.job_keeper import JobKeeper
 from reef_azbatch.driver.batch.pool_driver import PoolDriver
+from reef_azbatch.driver.batch.task_keeper import ShimTask
 from reef_azbatch.driver.collector import Collector
 from reef_azbatch.driver.event_queue import Dispatcher
 from reef_azbatch.driver.launch_spec import JobFiles
 from reef_azbatch.driver.link.network import Network
 from reef_azbatch.driver.link.routes import Route
 from reef_azbatch.driver.link.server import ShimServer
-from reef_azbatch.driver.link.shim_task import ShimTask
 from reef_azbatch.driver.link.shims import Shims
 from reef_azbatch.driver.loop.clock import AwakeClock
 from reef_azbatch.driver.loop.job_loop import JobLoop, first_of, wait_until

@@ -24,7 +24,6 @@ from reef_azbatch.driver.launch_spec import Command, JobFiles, LaunchOptions, ch
 from reef_azbatch.driver.link.network import Network
 from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.process import Process
-from reef_azbatch.driver.request_checks import MAX_GANG_SIZE, check_gang
 from reef_azbatch.driver.subscription import Subscription
 from reef_azbatch.errors import BadInput, JobEnded, ReefError, RequestTooLarge
 from reef_azbatch.settings import Settings, submitted
@@ -39,6 +38,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_CONTAINERS_PER_REQUEST = 100_000
+# The members' addresses must fit in one environment variable, for which Linux allows 128 KiB.
+MAX_GANG_SIZE = 8000
 Limit = float | str | EllipsisType | None
 
 
@@ -175,7 +176,7 @@ class ResourceManager:
         if distinct_nodes and count > 1:
             share = job.placement.shape.apart(share)
         if gang:
-            check_gang(count, share, job.placement, self.settings)
+            job.placement.check_gang(count, share, existing=bool(self.settings.pool_id))
         if job.placement.head and not self.settings.pool_id and not job.placement.capacity(share):
             raise RequestTooLarge(
                 f"Each container needs all {share.slots} slots of a node, but max_nodes is 1 and the "

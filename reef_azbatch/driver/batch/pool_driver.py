@@ -14,8 +14,7 @@ from reef_azbatch.core.views import Evidence, TaskState
 from reef_azbatch.driver.batch.node_finder import NodeFinder
 from reef_azbatch.driver.batch.poller import Poller
 from reef_azbatch.driver.batch.pool_keeper import PoolKeeper
-from reef_azbatch.driver.batch.task_keeper import TaskKeeper
-from reef_azbatch.driver.link.shim_task import ShimTask
+from reef_azbatch.driver.batch.task_keeper import ShimTask, TaskKeeper
 from reef_azbatch.driver.loop.job_loop import JobLoop
 from reef_azbatch.errors import ServiceError
 

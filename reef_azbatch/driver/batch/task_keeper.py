@@ -1,8 +1,10 @@
-"""Adds the containers' tasks in bulk, and terminates them."""
+"""Builds the containers' tasks, adds them in bulk, and terminates them."""
 
 import asyncio
+import base64
 import logging
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -11,14 +13,51 @@ from reef_azbatch.cloud.calls import persist
 from reef_azbatch.cloud.tasks import MAX_TASKS_PER_ADD, Tasks, TaskSpec
 from reef_azbatch.core.effects import AddTask
 from reef_azbatch.core.inputs import TaskAdded, TaskRejected
-from reef_azbatch.driver.link.shim_task import ShimTask
+from reef_azbatch.core.sizes import PoolShape
+from reef_azbatch.driver.link.routes import Route
+from reef_azbatch.driver.link.server import Certificate
+from reef_azbatch.driver.link.shims import Shims
 from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors
+from reef_azbatch.environment.bootstrap import Bootstrap, Role
 from reef_azbatch.errors import AllocationError, PassingError, ServiceError
+from reef_azbatch.protocol.contract import ShimVariable
+from reef_azbatch.settings import Timeouts
 
 log = logging.getLogger(__name__)
 
 PARALLEL_ADDS = 4
 PARALLEL_TERMINATIONS = 16
+
+
+@dataclass(frozen=True)
+class ShimTask:
+    """Builds the task that holds a container. It carries nothing of the user's: that goes on the stream."""
+
+    timeouts: Timeouts
+    certificate: Certificate
+    bootstrap: Bootstrap
+    route: Route
+    shims: Shims
+    shape: PoolShape
+
+    def build(self, task: AddTask) -> TaskSpec:
+        # A task's links cannot be renewed, so they last for as long as it may stay queued.
+        valid_for = task.longest_wait + self.shims.blobs.link_lifetime
+        size = task.share.size
+        environment = self.route.shim_environment(valid_for) | {
+            ShimVariable.CERTIFICATE: base64.b64encode(self.certificate.pem).decode(),
+            ShimVariable.CONNECT_TIMEOUT: str(self.timeouts.connect_timeout),
+            ShimVariable.ORPHAN_TIMEOUT: str(self.timeouts.orphan_timeout),
+            ShimVariable.NODE_GPUS: str(self.shape.node.gpus),
+            ShimVariable.DRIVER: self.route.address,
+            ShimVariable.TOKEN: self.shims.expect(task.task_id, task.share).token,
+            ShimVariable.CONTAINER_ID: task.container_id,
+            ShimVariable.CORES: str(size.cores),
+            ShimVariable.MEMORY: str(size.memory),
+            ShimVariable.GPUS: str(size.gpus),
+        }
+        command = self.bootstrap.command(Role.SHIM, valid_for=valid_for).with_environment(environment)
+        return TaskSpec(task.task_id, command, task.share.slots)
 
 
 class TaskKeeper:
