@@ -10,7 +10,7 @@ from reef_azbatch.cloud import new_pools
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.images import choose_image
 from reef_azbatch.cloud.pools import PoolFacts, Pools
-from reef_azbatch.cloud.replies import pool_remedy
+from reef_azbatch.cloud.replies import with_pool_remedy
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import MAX_SLOTS_PER_NODE, PoolShape, Share, node_size
 from reef_azbatch.errors import RequestTooLarge, ServiceError, SettingsError
@@ -145,7 +145,7 @@ async def choose_placement(
     try:
         await new_pools.keep_pool(spec.pool_name, fields, formula, batch)
     except ServiceError as error:
-        raise ServiceError(f"{error} {pool_remedy(str(error))}".strip(), error.status, error.code) from None
+        raise ServiceError(with_pool_remedy(str(error)), error.status, error.code) from None
     kept = models.BatchPoolInfo(pool_id=spec.pool_name)
     return Placement(shape, kept, max_nodes, False, head, ports, inter_node=inter_node)
 

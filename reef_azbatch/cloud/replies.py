@@ -77,7 +77,7 @@ def read_job(job: models.BatchJob) -> JobView:
     return JobView(
         _JOB_STATES.get(word(job.state), JobState.ACTIVE),
         end_reason=(info and info.termination_reason) or "",
-        pool_failure=f"{failure} {pool_remedy(failure)}".strip(),
+        pool_failure=with_pool_remedy(failure),
     )
 
 
@@ -98,9 +98,15 @@ def read_node(node: models.BatchNode) -> NodeView:
     )
 
 
-def pool_remedy(refusal: str) -> str:
-    """The setting to change, for the refusals of a pool that name their subject."""
+def with_pool_remedy(refusal: str) -> str:
+    """Adds the setting to change, if Batch's refusal of a pool names its subject."""
     text = refusal.lower().replace(" ", "").replace("-", "")
+    if "spot" in text or "lowpriority" in text:
+        return f"{refusal} To pay for dedicated nodes instead, set spot = false."
+    for subject, name in (("image", "image"), ("vmsize", "vm_size"), ("subnet", "subnet_id")):
+        if subject in text:
+            return f"{refusal} Change the setting {name}."
+    return refusal
     if "spot" in text or "lowpriority" in text:
         return "To pay for dedicated nodes instead, set spot = false."
     subjects = {"image": "image", "vmsize": "vm_size", "subnet": "subnet_id"}
@@ -112,7 +118,7 @@ def read_resize_errors(pool: models.BatchPool) -> tuple[str, ...]:
     formula_error = pool.auto_scale_run.error if pool.auto_scale_run else None
     failures: list[Any] = [*(pool.resize_errors or ()), formula_error]
     errors = [f"{error.code}: {(error.message or '').rstrip('.')}." for error in failures if error]
-    return tuple(f"{error} {pool_remedy(error)}".strip() for error in errors)
+    return tuple(map(with_pool_remedy, errors))
 
 
 def describe_failure(failure: models.BatchTaskFailureInfo | models.BatchJobSchedulingError) -> str:

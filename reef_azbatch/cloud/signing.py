@@ -41,11 +41,8 @@ class Signer:
                 _moment(now - CLOCK_SKEW_SECONDS),
                 _moment(now + self.key_lifetime),
             )
-            self._secret = {
-                "user_delegation_key": await call(
-                    "get a key to sign links with", ask, retry_timeout=retry_timeout
-                )
-            }
+            key = await call("get a key to sign links with", ask, retry_timeout=retry_timeout)
+            self._secret = {"user_delegation_key": key}
             self._valid_until = now + self.key_lifetime
 
     async def keep_fresh(self) -> NoReturn:

@@ -89,9 +89,8 @@ class Collector:
         async with self._turns:
             self._folder.mkdir(parents=True, exist_ok=True)
             marker = self._folder / FORMAT_FILE
-            if (
-                not marker.exists() or not marker.stat().st_size
-            ):  # Rewriting it on a full disk would empty it.
+            # Rewriting it on a full disk would empty it.
+            if not marker.exists() or not marker.stat().st_size:
                 marker.write_text(f"{FORMAT_VERSION}\n")
             partial = folder.with_name(f".partial-{secrets.token_hex(4)}")
             partial.mkdir()

@@ -129,13 +129,12 @@ class Container:
                 have read its last event.
         """
         forks.refuse_in_fork()
-        if self._node is None or self._released:
-            why = (
-                "has been released"
-                if self._released
-                else "is not allocated yet. Wait for its Allocated event"
+        if self._released:
+            raise ContainerUnavailable(f"Container {self.id} has been released.")
+        if self._node is None:
+            raise ContainerUnavailable(
+                f"Container {self.id} is not allocated yet. Wait for its Allocated event."
             )
-            raise ContainerUnavailable(f"Container {self.id} {why}.")
         spec = check_launch(command, options, self.manager.settings)
         if self.peers:
             spec = replace(spec, env=check_environment(self._gang_variables()) | spec.env)

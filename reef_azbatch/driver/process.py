@@ -61,9 +61,8 @@ class Process:
         return self._unwrap(self._monitor.wait(lambda: self._outcome, limit))
 
     def __await__(self) -> Generator[Any, None, Exited]:
-        return self._unwrap(
-            (yield from self._monitor.wait_async(lambda: self._outcome, math.inf).__await__())
-        )
+        outcome = yield from self._monitor.wait_async(lambda: self._outcome, math.inf).__await__()
+        return self._unwrap(outcome)
 
     def stop(self, grace: float | str | None = None) -> None:
         """Send SIGTERM to the whole process tree, and SIGKILL after `grace` seconds. Returns at once.
@@ -100,11 +99,9 @@ class Process:
     def _unwrap(self, outcome: Exited | ReefError | Nothing) -> Exited:
         if isinstance(outcome, Exited):
             return outcome
-        raise (
-            outcome
-            if isinstance(outcome, ReefError)
-            else TimeoutError(f"Process {self.id} is still running.")
-        )
+        if isinstance(outcome, ReefError):
+            raise outcome
+        raise TimeoutError(f"Process {self.id} is still running.")
 
     def _end(self, outcome: Exited | ReefError) -> None:
         if self.done:

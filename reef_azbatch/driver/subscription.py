@@ -46,11 +46,8 @@ class Subscription:
         self._queue = EventQueue(dispatcher, self._start)
         self._on_event = on_event
         self._on_error = on_error or _log
-        self._loop = (
-            asyncio.get_running_loop()
-            if any(map(inspect.iscoroutinefunction, (on_event, on_error)))
-            else None
-        )
+        is_async = any(map(inspect.iscoroutinefunction, (on_event, on_error)))
+        self._loop = asyncio.get_running_loop() if is_async else None
         self._thread: threading.Thread | None = None
         self._cancelled = False
 

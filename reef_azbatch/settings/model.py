@@ -26,7 +26,7 @@ INPUTS_CONTAINER, OUTPUTS_CONTAINER = "reef-inputs", "reef-outputs"
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
-    """How a driver reaches Batch, and how patient it is. docs/settings.md describes each field.
+    """How a driver reaches Batch, and how long it waits. docs/settings.md describes each field.
 
     The constructor reads neither the environment nor a file; `load` and `local` do.
     Sizes may be given as text ("4GiB"), and so may times ("10m", "off").
@@ -36,7 +36,7 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
         for setting in fields(self):
             value = getattr(self, setting.name)
             if value is not None or setting.default is not None:
-                parsed = sources.parse(_PARSERS, setting.name, value, f"Setting {setting.name}")
+                parsed = sources.parse(PARSERS, setting.name, value, f"Setting {setting.name}")
                 object.__setattr__(self, setting.name, parsed)
         sources.remember_keys(self.access_key, self.storage_connection_string)
         self._check_account(implied_by=["pool_id"] if self.pool_id else [])
@@ -64,17 +64,17 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
     def _gather(
         cls, path: str | os.PathLike[str] | None, overrides: dict[str, Any], skip: Iterable[str]
     ) -> "Settings":
-        in_file = sources.from_file(_PARSERS, path, set(skip))
-        found = in_file | sources.from_environment(_PARSERS, set(skip))
+        in_file = sources.from_file(PARSERS, path, set(skip))
+        found = in_file | sources.from_environment(PARSERS, set(skip))
         if path is not None and "in_job" in found:
             # The variables stand for the submitter's settings, and must not hide that a file asks for more.
             fixed = ("pool_id", "lease", "preparation_command", "release_command", *POOL_DESCRIPTION)
             found |= {name: in_file[name] for name in fixed if name in in_file}
-        return cls(**found | sources.from_arguments(_PARSERS, overrides))
+        return cls(**found | sources.from_arguments(PARSERS, overrides))
 
     def replace(self, **changes: Any) -> "Settings":
         """A copy with some settings changed."""
-        return replace(self, **sources.from_arguments(_PARSERS, changes))
+        return replace(self, **sources.from_arguments(PARSERS, changes))
 
     def with_account(self, variables: Mapping[str, str]) -> "Settings":
         """A copy for the account that these four environment variables name."""
@@ -129,7 +129,7 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
         return {"route": route, "bind_address": "[::]", "resize_delay": 1, "bootstrap": True}
 
 
-_PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
+PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
 
 
 def _as_text(value: object) -> str:

@@ -8,25 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from reef_azbatch.errors import SettingsError
-from reef_azbatch.settings import sources
-from reef_azbatch.settings.parsers import (
-    is_loopback,
-    one_of,
-    parse_address,
-    parse_batch_id,
-    parse_credential,
-    parse_endpoint,
-    parse_flag,
-    parse_key,
-    parse_list,
-    parse_packages,
-    parse_path,
-    parse_script,
-    parse_source,
-    parse_subnet_id,
-    parse_switched_path,
-    parse_text,
-)
+from reef_azbatch.settings import parsers, sources
 from reef_azbatch.units import GIB, parse_count, parse_limit, parse_seconds, parse_size
 
 # These describe a new pool, so they cannot go with `pool_id`.
@@ -47,15 +29,15 @@ def _setting(
 class Account:
     """Where Batch and storage are, and how to sign in."""
 
-    endpoint: str | None = _setting(None, parse_endpoint, remote=True)
-    account: str | None = _setting(None, parse_text, remote=True)
-    access_key: str | None = _setting(None, parse_key, secret=True, remote=True)
-    storage_connection_string: str | None = _setting(None, parse_text, secret=True, remote=True)
-    entra: bool = _setting(False, parse_flag, remote=True)
-    credential: Any = _setting(None, parse_credential, secret=True, remote=True)
-    managed_identity: str | None = _setting(None, parse_text, remote=True)
-    storage_url: str | None = _setting(None, parse_endpoint, remote=True)
-    ca_file: Path | None = _setting(None, parse_path, remote=True)
+    endpoint: str | None = _setting(None, parsers.parse_endpoint, remote=True)
+    account: str | None = _setting(None, parsers.parse_text, remote=True)
+    access_key: str | None = _setting(None, parsers.parse_key, secret=True, remote=True)
+    storage_connection_string: str | None = _setting(None, parsers.parse_text, secret=True, remote=True)
+    entra: bool = _setting(False, parsers.parse_flag, remote=True)
+    credential: Any = _setting(None, parsers.parse_credential, secret=True, remote=True)
+    managed_identity: str | None = _setting(None, parsers.parse_text, remote=True)
+    storage_url: str | None = _setting(None, parsers.parse_endpoint, remote=True)
+    ca_file: Path | None = _setting(None, parsers.parse_path, remote=True)
     service_timeout: float = _setting(30.0, parse_seconds)
 
     @property
@@ -66,7 +48,7 @@ class Account:
     @property
     def on_loopback(self) -> bool:
         """Whether the nodes are emulated on this machine."""
-        return self.endpoint is None or is_loopback(urlsplit(self.endpoint).hostname or "")
+        return self.endpoint is None or parsers.is_loopback(urlsplit(self.endpoint).hostname or "")
 
     @property
     def uses_entra(self) -> bool:
@@ -93,16 +75,16 @@ class Account:
 class PoolSpec:
     """An existing pool, or one that is to be made."""
 
-    pool_id: str | None = _setting(None, parse_batch_id, remote=True)
-    vm_size: str | None = _setting(None, parse_text)
+    pool_id: str | None = _setting(None, parsers.parse_batch_id, remote=True)
+    vm_size: str | None = _setting(None, parsers.parse_text)
     max_nodes: int | None = _setting(None, parse_count)
-    spot: bool | None = _setting(None, parse_flag)
-    inter_node: bool | None = _setting(None, parse_flag)
-    pool_name: str | None = _setting(None, parse_batch_id, remote=True)
-    subnet_id: str | None = _setting(None, parse_subnet_id, remote=True)
-    image: str | None = _setting(None, parse_text, remote=True)
-    start_task: str | None = _setting(None, parse_script, secret=True, remote=True)
-    gateway_source: str | None = _setting(None, parse_source, remote=True)
+    spot: bool | None = _setting(None, parsers.parse_flag)
+    inter_node: bool | None = _setting(None, parsers.parse_flag)
+    pool_name: str | None = _setting(None, parsers.parse_batch_id, remote=True)
+    subnet_id: str | None = _setting(None, parsers.parse_subnet_id, remote=True)
+    image: str | None = _setting(None, parsers.parse_text, remote=True)
+    start_task: str | None = _setting(None, parsers.parse_script, secret=True, remote=True)
+    gateway_source: str | None = _setting(None, parsers.parse_source, remote=True)
     node_cores: int | None = _setting(None, partial(parse_count, most=4096))
     node_memory: int | None = _setting(None, parse_size)
     node_gpus: int | None = _setting(None, partial(parse_count, least=0, most=64))
@@ -121,20 +103,20 @@ class Environment:
     """What a task finds on its node."""
 
     # A requirement may hold the password of a private index.
-    requirements: tuple[str, ...] = _setting((), parse_list, secret=True)
-    modules: tuple[str, ...] = _setting((), parse_list)
-    bootstrap: bool | None = _setting(None, parse_flag)
-    node_python: str | None = _setting(None, parse_text, remote=True)
-    shim_command: str | None = _setting(None, parse_text, remote=True)
-    docker_image: str | None = _setting(None, parse_text, remote=True)
-    docker_options: str | None = _setting(None, parse_text, remote=True)
-    docker_username: str | None = _setting(None, parse_text, remote=True)
-    docker_password: str | None = _setting(None, parse_text, secret=True, remote=True)
-    docker_identity: str | None = _setting(None, parse_text, remote=True)
-    application_packages: tuple[str, ...] = _setting((), parse_packages, remote=True)
-    user: str | None = _setting(None, parse_text, remote=True)
-    preparation_command: str | None = _setting(None, parse_script, secret=True, remote=True)
-    release_command: str | None = _setting(None, parse_script, secret=True, remote=True)
+    requirements: tuple[str, ...] = _setting((), parsers.parse_list, secret=True)
+    modules: tuple[str, ...] = _setting((), parsers.parse_list)
+    bootstrap: bool | None = _setting(None, parsers.parse_flag)
+    node_python: str | None = _setting(None, parsers.parse_text, remote=True)
+    shim_command: str | None = _setting(None, parsers.parse_text, remote=True)
+    docker_image: str | None = _setting(None, parsers.parse_text, remote=True)
+    docker_options: str | None = _setting(None, parsers.parse_text, remote=True)
+    docker_username: str | None = _setting(None, parsers.parse_text, remote=True)
+    docker_password: str | None = _setting(None, parsers.parse_text, secret=True, remote=True)
+    docker_identity: str | None = _setting(None, parsers.parse_text, remote=True)
+    application_packages: tuple[str, ...] = _setting((), parsers.parse_packages, remote=True)
+    user: str | None = _setting(None, parsers.parse_text, remote=True)
+    preparation_command: str | None = _setting(None, parsers.parse_script, secret=True, remote=True)
+    release_command: str | None = _setting(None, parsers.parse_script, secret=True, remote=True)
     task_retention: float = _setting(3600.0, partial(parse_seconds, least=1))
     cache_size: int = _setting(10 * GIB, parse_size)
 
@@ -178,12 +160,12 @@ class Timeouts:
 class DriverSpec:
     """Where the driver runs, how nodes reach it, and where it keeps what comes back."""
 
-    route: str = _setting("auto", one_of("auto", "direct", "gateway"), remote=True)
-    bind_address: str | None = _setting(None, parse_address, remote=True)
-    advertise_address: str | None = _setting(None, parse_address, remote=True)
-    in_job: str | None = _setting(None, parse_batch_id, remote=True)
-    results_dir: Path = _setting(Path("reef-results"), parse_path)
-    journal: Path | bool = _setting(True, parse_switched_path)
+    route: str = _setting("auto", parsers.one_of("auto", "direct", "gateway"), remote=True)
+    bind_address: str | None = _setting(None, parsers.parse_address, remote=True)
+    advertise_address: str | None = _setting(None, parsers.parse_address, remote=True)
+    in_job: str | None = _setting(None, parsers.parse_batch_id, remote=True)
+    results_dir: Path = _setting(Path("reef-results"), parsers.parse_path)
+    journal: Path | bool = _setting(True, parsers.parse_switched_path)
     max_output: int = _setting(1 * GIB, parse_size)
 
 

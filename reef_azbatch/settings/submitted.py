@@ -9,7 +9,8 @@ from dataclasses import fields
 from pathlib import Path
 
 from reef_azbatch.errors import SettingsError
-from reef_azbatch.settings.model import Settings
+from reef_azbatch.settings.model import PARSERS, Settings
+from reef_azbatch.settings.parts import POOL_DESCRIPTION
 from reef_azbatch.settings.sources import FILE_NAME, from_file
 
 VARIABLE = "REEF_JOINED_JOB"
@@ -18,8 +19,7 @@ WORK_FOLDER, NOTES_FOLDER = "work", "collected"
 
 _FIXED = (
     *("in_job", "endpoint", "account", "storage_url", "storage_connection_string"),
-    *("pool_id", "pool_name", "vm_size", "max_nodes", "spot", "inter_node", "subnet_id", "image"),
-    *("start_task", "gateway_source", "node_cores", "node_gpus", "docker_image"),
+    *("pool_id", *POOL_DESCRIPTION, "node_cores", "node_gpus", "docker_image"),
     *("preparation_command", "release_command", "lease", "route", "bind_address", "advertise_address"),
 )
 
@@ -48,8 +48,7 @@ def check_settings(settings: Settings) -> None:
     if not settings.in_job:
         return  # It makes a job of its own.
     # The submitter's settings come as variables, which would hide what a shipped file says.
-    parsers = {item.name: item.metadata["parse"] for item in fields(Settings)}
-    sources = {f"The shipped {FILE_NAME}": from_file(parsers, None), "The driver": vars(settings)}
+    sources = {f"The shipped {FILE_NAME}": from_file(PARSERS, None), "The driver": vars(settings)}
     for source, values in sources.items():
         for name in _FIXED:
             if name in values and not _is_honoured(name, values[name], job, settings):

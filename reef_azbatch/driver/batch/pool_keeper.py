@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from reef_azbatch.cloud.jobs import Jobs
 from reef_azbatch.cloud.pools import Pools
-from reef_azbatch.cloud.replies import pool_remedy
+from reef_azbatch.cloud.replies import with_pool_remedy
 from reef_azbatch.core import effects, inputs
 from reef_azbatch.core.views import PoolView
 from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors, wait_until
@@ -62,7 +62,7 @@ class PoolKeeper:
                     await self._change(effect, pool_id)
                 except ServiceError as error:
                     if error.status == 400:
-                        refusal = AllocationError(f"{error} {pool_remedy(str(error))}".strip())
+                        refusal = AllocationError(with_pool_remedy(str(error)))
                         self._loop.tell(inputs.PoolRefused(effect.pool, refusal))
                     elif error.status != 409:  # Then an operation is under way after all.
                         raise
