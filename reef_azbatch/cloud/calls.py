@@ -67,7 +67,7 @@ async def call(
     retry_timeout: float = math.inf,
     on_trouble: OnTrouble | None = None,
 ) -> T:
-    """Persist with an SDK call. `what` completes "Could not ..." in the ServiceError that it may raise."""
+    """Make an SDK call, with retries. `what` completes "Could not ..." in any ServiceError."""
     return await persist(
         lambda: _attempt(what, operation), retry_timeout=retry_timeout, on_trouble=on_trouble
     )

@@ -37,7 +37,7 @@ def job_failure(state: State, job: JobView | None, task: TaskView | None) -> Job
             "To allow longer pauses, raise the settings orphan_timeout and lease."
         )
     if job.head_exited:
-        return JobEnded(f"The job ended because its gateway did. {job.last_words}".strip())
+        return JobEnded(f"The job ended because its gateway did. {job.head_error}".strip())
     if job.lease_expired:
         return JobEnded(
             "Batch ended the job because this driver could not renew its lease in time. "

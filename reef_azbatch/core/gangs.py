@@ -40,7 +40,7 @@ def advance(state: State, pool: PoolRecord) -> Effects:
 
 def _is_ready(pool: PoolRecord, record: ContainerRecord) -> bool:
     online = record.shim is not None and record.shim.connected and record.symptom is None
-    return online and record.node is not None and record.node_id not in pool.doomed_nodes
+    return online and record.node is not None and record.node_id not in pool.evicting_nodes
 
 
 def _form(state: State, gang: GangRecord) -> Effects:
@@ -58,7 +58,7 @@ def avoid_node(state: State, record: ContainerRecord, eviction_at: float) -> Non
     """No gang forms on this node for now. A member there waits to be evicted, and then gets a new task."""
     if record.node_id:
         until = eviction_at + POLLS_PAST_A_NOTICE * state.rules.poll_interval
-        state.pools[record.pool].doomed_nodes[record.node_id] = until
+        state.pools[record.pool].evicting_nodes[record.node_id] = until
 
 
 def is_worth_replacing(record: ContainerRecord, cause: Cause) -> bool:
@@ -82,7 +82,7 @@ def _start_over(state: State, gang: GangRecord, old: ContainerRecord) -> Effects
 
 def give_way_if_stuck(state: State, pool: PoolRecord) -> Effects:
     """At each tick: retreat from what may be a deadlock with another driver."""
-    pool.doomed_nodes = {node: until for node, until in pool.doomed_nodes.items() if until > state.now}
+    pool.evicting_nodes = {node: until for node, until in pool.evicting_nodes.items() if until > state.now}
     if not pool.gangs:
         return
     gang, poll = pool.gangs[0], state.rules.poll_interval

@@ -1,4 +1,4 @@
-"""Holds Batch's view of the tasks against ours. The stream is the fast path; this is the backstop."""
+"""Compares Batch's view of the tasks with ours. The stream is the fast path; this is the backstop."""
 
 import math
 

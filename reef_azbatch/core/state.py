@@ -138,7 +138,7 @@ class PoolRecord:
     told: dict[WaitReason, set[int]] = field(default_factory=dict)  # The readers that know each reason.
     gangs: list[GangRecord] = field(default_factory=list)  # Oldest first.
     # Nodes with an eviction notice, and the time by which it will have come true or been a false alarm.
-    doomed_nodes: dict[str, float] = field(default_factory=dict)
+    evicting_nodes: dict[str, float] = field(default_factory=dict)
 
     # Tasks whose shim said goodbye, with the time at which to stop waiting for them to complete.
     departing: dict[str, float] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Every wait has an end, and this is where it comes."""
+"""Checks every deadline at each tick of the clock, and allows for pauses of the driver."""
 
 from collections.abc import Iterable
 

@@ -39,7 +39,7 @@ class JobView:
     state: JobState
     end_reason: str = ""
     pool_failure: str = ""  # Why Batch could not make the job's own pool.
-    last_words: str = ""  # Of the job manager task, if its end ended the job.
+    head_error: str = ""  # What the job manager task reported, if its end ended the job.
 
     @property
     def is_over(self) -> bool:

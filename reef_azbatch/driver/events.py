@@ -1,4 +1,4 @@
-"""What a driver hears. A container's last event is exactly one of Released, Lost and AllocationFailed."""
+"""The events of a driver. A container's last is exactly one of Released, Lost and AllocationFailed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Checks a launch's arguments while the caller is still there to be told."""
+"""Checks a launch's arguments on the caller's thread, so that a mistake raises at once."""
 
 import inspect
 import os

@@ -1,4 +1,4 @@
-"""The public face of the driver."""
+"""`ResourceManager`, through which a program requests containers and reads their events."""
 
 from __future__ import annotations
 

@@ -18,9 +18,9 @@ from reef_azbatch.units import KIB, MIB, format_size
 _HEADER = struct.Struct("<?I")
 IN_MEMORY_BYTES = 256 * KIB
 # Ended spools between these sizes share a file, so that thousands take few descriptors and little memory.
-LEAST_SHELVED_BYTES = KIB
-MOST_SHELVED_BYTES = 8 * MIB
-SHELF_BYTES = 64 * MIB
+LEAST_SHARED_BYTES = KIB
+MOST_SHARED_BYTES = 8 * MIB
+SHARED_STORE_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -66,22 +66,22 @@ def _close(file: IO[bytes]) -> None:
 
 
 # The shared file that is being filled, by process id, since a forked child must not write to its parent's.
-_shelves: weakref.WeakValueDictionary[int, _Store] = weakref.WeakValueDictionary()
+_shared_stores: weakref.WeakValueDictionary[int, _Store] = weakref.WeakValueDictionary()
 
 
-def _shelf() -> _Store:
-    shelf = _shelves.get(os.getpid())
-    if shelf is None or shelf.size >= SHELF_BYTES:
+def _shared_store() -> _Store:
+    store = _shared_stores.get(os.getpid())
+    if store is None or store.size >= SHARED_STORE_BYTES:
         # Unbuffered, so that a write that fails on a full disk leaves the rest readable.
-        shelf = _shelves[os.getpid()] = _Store(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-    return shelf
+        store = _shared_stores[os.getpid()] = _Store(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+    return store
 
 
 def set_aside(data: bytes) -> Callable[[], bytes]:
     """Move the data to disk, if there is room. The result reads it back."""
     try:
-        shelf = _shelf()
-        return partial(shelf.read, shelf.append(data), len(data))
+        store = _shared_store()
+        return partial(store.read, store.append(data), len(data))
     except OSError:
         return lambda: data
 
@@ -121,10 +121,10 @@ class Spool:
 
     def close(self) -> None:
         with self._monitor.lock:
-            if not self._closed and LEAST_SHELVED_BYTES < self._end <= MOST_SHELVED_BYTES:
+            if not self._closed and LEAST_SHARED_BYTES < self._end <= MOST_SHARED_BYTES:
                 with contextlib.suppress(OSError):  # Then it keeps its own file.
-                    shelf = _shelf()
-                    self._start, self._store = shelf.append(self._store.read(0, self._end)), shelf
+                    store = _shared_store()
+                    self._start, self._store = store.append(self._store.read(0, self._end)), store
             self._closed = True
             self._monitor.notify()
 

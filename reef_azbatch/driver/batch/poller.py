@@ -79,7 +79,7 @@ class Poller:
         # Read last, so that tasks killed by the job's end never arrive without that news.
         job = await self._jobs.read(on_trouble=self._errors.note)
         if job.head_exited:
-            job = replace(job, last_words=await self._route.last_words())
+            job = replace(job, head_error=await self._route.head_error())
         if poll.listing is not Listing.NONE or not poll.task_ids:
             self._listed_at = service_time
         self._loop.tell(Polled(poll.pool, poll.began_at, job, tuple(tasks)))

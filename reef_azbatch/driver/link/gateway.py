@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 
 TASK_ID = Head.GATEWAY.value
 ACTIVITY = "reaching the gateway"
-# After the shims have given up, so that they have time to leave their last words.
-PATIENCE_MARGIN = 1.25
+# The gateway gives up later than the shims, so that they have time to store their farewells.
+ORPHAN_TIMEOUT_FACTOR = 1.25
 
 
 class _NotYet(Exception):
@@ -81,7 +81,7 @@ class GatewayRoute(Route):
                 GatewayVariable.HOST_KEY: base64.b64encode(self._host_key.export_private_key()).decode(),
                 GatewayVariable.DRIVER_KEY: self._driver_key.export_public_key().decode().strip(),
                 GatewayVariable.PORTS: ",".join(map(str, self._ports)),
-                GatewayVariable.PATIENCE: str(self._timeouts.orphan_timeout * PATIENCE_MARGIN),
+                GatewayVariable.PATIENCE: str(self._timeouts.orphan_timeout * ORPHAN_TIMEOUT_FACTOR),
             }
         )
 
@@ -114,7 +114,7 @@ class GatewayRoute(Route):
             await asyncio.sleep(pause)
             pause = min(2 * pause, self._timeouts.poll_interval)
 
-    async def last_words(self) -> str:
+    async def head_error(self) -> str:
         with contextlib.suppress(ServiceError, asyncio.TimeoutError):
             if report := await asyncio.wait_for(self._blobs.read(self._report), DIAL_SECONDS):
                 await self._blobs.discard(self._report, retry_timeout=0)

@@ -33,7 +33,7 @@ class Route:
         """Runs for as long as there is something to keep up."""
         self._open(server_address, self._head_node)
 
-    async def last_words(self) -> str:
+    async def head_error(self) -> str:
         """What the job manager task said before it failed."""
         return ""
 

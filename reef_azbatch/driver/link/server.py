@@ -101,7 +101,7 @@ class ShimServer:
                 f"the shim speaks protocol {greeting.online.protocol_version} and the driver "
                 f"{contract.PROTOCOL_VERSION}; install the driver's version of reef-azbatch on the nodes",
             )
-        welcome = shim.knock(greeting.online.incarnation)
+        welcome = shim.expect_welcome(greeting.online.incarnation)
         self._loop.tell(ShimOnline(shim.id, greeting.online.incarnation, greeting.online.node_id))
         await first_of(welcome, shim.dismissed)
         if not shim.dismissed.done():

@@ -44,7 +44,7 @@ class Launch:
 
 
 class Shims:
-    """The tasks whose token is good."""
+    """Holds the link of each task whose token is still valid."""
 
     def __init__(self, loop: JobLoop, settings: Settings, job_id: str, blobs: Blobs) -> None:
         self.loop = loop
@@ -104,15 +104,15 @@ class ShimLink:
         self._share = share
         self._shims = shims
         self.farewell = farewell_blob(shims.job_id, task_id)
-        self._knocks: dict[str, asyncio.Future[None]] = {}
+        self._welcomes: dict[str, asyncio.Future[None]] = {}
         self._launches: dict[str, Launch] = {}
 
-    def knock(self, incarnation: str) -> asyncio.Future[None]:
+    def expect_welcome(self, incarnation: str) -> asyncio.Future[None]:
         """A future that is done once the state machine welcomes this run of the shim."""
-        return self._knocks.setdefault(incarnation, asyncio.get_running_loop().create_future())
+        return self._welcomes.setdefault(incarnation, asyncio.get_running_loop().create_future())
 
     def welcome(self, incarnation: str) -> None:
-        self._knocks.pop(incarnation).set_result(None)
+        self._welcomes.pop(incarnation).set_result(None)
 
     def greeting(self) -> wire.Frame:
         welcome = wire.Welcome(

@@ -1,4 +1,4 @@
-"""Time as the driver lives it."""
+"""A clock that leaves out the time for which the driver was paused."""
 
 import time
 
