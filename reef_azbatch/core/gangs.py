@@ -75,7 +75,15 @@ def _start_over(state: State, gang: GangRecord, old: ContainerRecord) -> Effects
     gang.replacements += 1
     task_id = f"{old.id}-r{gang.replacements}"
     gang.members[old.id] = state.containers[old.id] = state.pools[old.pool].pending[old.id] = ContainerRecord(
-        old.id, task_id, old.pool, old.share, old.requested_at, old.deadline, old.idle_timeout, gang
+        old.id,
+        task_id,
+        old.pool,
+        old.share,
+        old.requested_at,
+        old.deadline,
+        old.idle_timeout,
+        gang,
+        old.reader,
     )
     yield from drop_task(state, old, "its gang has replaced it")
 

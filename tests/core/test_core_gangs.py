@@ -196,3 +196,15 @@ def test_no_two_members_that_are_kept_apart_fit_on_one_node(slots):
     shape = type(POOL)(POOL.name, POOL.vm_size, POOL.node, slots)
 
     assert shape.room(shape.apart(shape.share(1, None, 0)), 3, head=False) == 3
+
+
+def test_a_gang_that_gave_way_still_tells_its_own_reader_why_it_waits():
+    world = Gangs(shared=True)
+    world.tell(inputs.Requested(P, ("a", "b"), POOL.share(1, None, 0), math.inf, math.inf, 0, reader=7))
+    world.online("a")
+    world.pool(4)
+
+    world.advance(62, heard=["a"])
+
+    assert WaitReason.GANG_GAVE_WAY in world.reasons()
+    assert {event.readers for event in world.events(Waiting)} == {frozenset({7})}
