@@ -182,9 +182,8 @@ class Blobs:
             write(block)
 
         for offset in range(0, size, BLOCK_BYTES):
-            block = await _download(
-                client, str(blob), self.transfer_timeout, offset, min(BLOCK_BYTES, size - offset)
-            )
+            length = min(BLOCK_BYTES, size - offset)
+            block = await _download(client, str(blob), self.transfer_timeout, offset, length)
             await asyncio.to_thread(store, block)
         return digest.hexdigest()
 
@@ -208,9 +207,8 @@ class Blobs:
         marker = None
         with ignoring(404):
             while True:
-                page, marker = await call(
-                    f"list {prefix}", partial(read, marker), retry_timeout=self.look_timeout
-                )
+                read_next = partial(read, marker)
+                page, marker = await call(f"list {prefix}", read_next, retry_timeout=self.look_timeout)
                 yield page
                 if not marker:
                     return

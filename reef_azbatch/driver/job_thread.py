@@ -145,13 +145,7 @@ class JobThread:
         self._loop = asyncio.get_running_loop()
         self._take_orders()
         try:
-            await run_job(
-                settings().with_preset(),
-                self._job_files,
-                self._dispatcher,
-                self._modules,
-                on_open,
-                **self._events,
-            )
+            chosen = settings().with_preset()
+            await run_job(chosen, self._job_files, self._dispatcher, self._modules, on_open, **self._events)
         finally:
             self._loop = None
