@@ -10,13 +10,13 @@ from reef_azbatch.cloud import new_pools
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.images import choose_image
 from reef_azbatch.cloud.pools import PoolFacts, Pools
-from reef_azbatch.cloud.replies import pool_remedy
+from reef_azbatch.cloud.replies import with_pool_remedy
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import MAX_SLOTS_PER_NODE, PoolShape, Share, node_size
-from reef_azbatch.errors import ServiceError, SettingsError
+from reef_azbatch.errors import RequestTooLarge, ServiceError, SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT, MAX_NODES_WITH_INTER_NODE
 from reef_azbatch.settings import DriverSpec, Environment, PoolSpec
-from reef_azbatch.units import MIB
+from reef_azbatch.units import MIB, counted
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,34 @@ class Placement:
 
     def capacity(self, share: Share) -> int:
         return self.shape.room(share, self.max_nodes, head=self.head is not None)
+
+    def check_gang(self, size: int, share: Share, *, existing: bool) -> None:
+        """Refuse a gang that could never form or communicate. `existing` is whether `pool_id` is set."""
+        shape = self.shape
+        if size > 1 and not self.inter_node:
+            remedy = (
+                "Batch fixes that when a pool is made: use one with enableInterNodeCommunication, or leave "
+                "out pool_id and set vm_size, max_nodes and inter_node = true"
+                if existing
+                else f"Set inter_node = true, with max_nodes at most {MAX_NODES_WITH_INTER_NODE}"
+            )
+            raise SettingsError(
+                f"A gang's members must reach each other, but {shape.name} has no inter-node communication. "
+                f"{remedy}."
+            )
+        # An existing pool may be resized at any time, up to Batch's cap.
+        nodes = max(MAX_NODES_WITH_INTER_NODE, self.max_nodes) if existing else self.max_nodes
+        room = shape.room(share, nodes, head=self.head is not None)
+        if size > room:
+            limit = "Batch's cap" if existing else "max_nodes"
+            slots = counted(shape.slots_per_node, "slot")
+            head = f", less one slot for the {self.head.value}" if self.head else ""
+            remedy = "Use larger nodes" if nodes >= MAX_NODES_WITH_INTER_NODE else "Raise max_nodes"
+            raise RequestTooLarge(
+                f"A gang of {size} takes {counted(share.slots, 'slot')} a member, but {shape.name} has room "
+                f"for {room} at most: {counted(nodes, 'node')} ({limit}) of {slots}{head}. "
+                f"{remedy}, or ask for fewer or smaller members."
+            )
 
 
 def choose_head(driver: DriverSpec) -> Head | None:
@@ -109,25 +137,15 @@ async def choose_placement(
     dedicated = int(head is not None)
     if not spec.pool_name:
         own = new_pools.own_pool(fields, dedicated=dedicated)
-        return Placement(
-            shape,
-            own,
-            max_nodes,
-            True,
-            head,
-            ports,
-            inter_node=inter_node,
-            resize_delay=spec.resize_delay or 0,
-        )
+        delay = spec.resize_delay or 0
+        return Placement(shape, own, max_nodes, True, head, ports, inter_node=inter_node, resize_delay=delay)
     formula = new_pools.autoscale_formula(
         max_nodes, shape.slots_per_node, spot=bool(spec.spot), dedicated=dedicated
     )
     try:
-        await new_pools.keep_pool(
-            spec.pool_name, fields, formula, batch, retry_timeout=account.service_timeout
-        )
+        await new_pools.keep_pool(spec.pool_name, fields, formula, batch)
     except ServiceError as error:
-        raise ServiceError(f"{error} {pool_remedy(str(error))}".strip(), error.status, error.code) from None
+        raise ServiceError(with_pool_remedy(str(error)), error.status, error.code) from None
     kept = models.BatchPoolInfo(pool_id=spec.pool_name)
     return Placement(shape, kept, max_nodes, False, head, ports, inter_node=inter_node)
 

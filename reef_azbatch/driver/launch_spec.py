@@ -1,4 +1,4 @@
-"""Checks a launch's arguments while the caller is still there to be told."""
+"""Checks a launch's arguments on the caller's thread, so that a mistake raises at once."""
 
 import inspect
 import os
@@ -72,6 +72,14 @@ class LaunchSpec:
     def meter(self) -> Meter | None:
         """An evaluator's, by which the journal tells when it is busy."""
         return getattr(self.channel.listener, "meter", None) if self.channel else None
+
+
+@dataclass(frozen=True)
+class JobFiles:
+    """What every launch of the job gets."""
+
+    pieces: tuple[Piece, ...] = ()
+    env: dict[bytes, bytes] = field(default_factory=dict, repr=False)
 
 
 def check_launch(command: Command, options: LaunchOptions, settings: Settings) -> LaunchSpec:

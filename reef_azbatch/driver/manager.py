@@ -1,4 +1,4 @@
-"""The public face of the driver."""
+"""`ResourceManager`, through which a program requests containers and reads their events."""
 
 from __future__ import annotations
 
@@ -20,11 +20,10 @@ from reef_azbatch.driver.container import Container, Request
 from reef_azbatch.driver.event_queue import Dispatcher, EventQueue, Promise
 from reef_azbatch.driver.events import Event, TimerFired
 from reef_azbatch.driver.job_thread import JobThread
-from reef_azbatch.driver.launch_spec import Command, LaunchOptions, check_environment
+from reef_azbatch.driver.launch_spec import Command, JobFiles, LaunchOptions, check_environment
 from reef_azbatch.driver.link.network import Network
 from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.process import Process
-from reef_azbatch.driver.request_checks import MAX_GANG_SIZE, check_gang
 from reef_azbatch.driver.subscription import Subscription
 from reef_azbatch.errors import BadInput, JobEnded, ReefError, RequestTooLarge
 from reef_azbatch.settings import Settings, submitted
@@ -39,6 +38,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_CONTAINERS_PER_REQUEST = 100_000
+# The members' addresses must fit in one environment variable, for which Linux allows 128 KiB.
+MAX_GANG_SIZE = 8000
 Limit = float | str | EllipsisType | None
 
 
@@ -75,8 +76,8 @@ class ResourceManager:
         submitted.check_settings(settings)
         settings.with_preset()  # Refuses settings that choose no pool.
         self.settings = settings.replace(results_dir=settings.results_dir.resolve())
-        self._files = scan(files or (), skip=self.settings.results_dir)
-        self._env = check_environment(env)
+        pieces = scan(files or (), skip=self.settings.results_dir)
+        self._job_files = JobFiles(pieces, check_environment(env))
         self._modules = modules
         self._dispatcher = Dispatcher()
         # In a submitted job, earlier managers and earlier runs of the driver have used task ids too.
@@ -175,7 +176,7 @@ class ResourceManager:
         if distinct_nodes and count > 1:
             share = job.placement.shape.apart(share)
         if gang:
-            check_gang(count, share, job.placement, self.settings)
+            job.placement.check_gang(count, share, existing=bool(self.settings.pool_id))
         if job.placement.head and not self.settings.pool_id and not job.placement.capacity(share):
             raise RequestTooLarge(
                 f"Each container needs all {share.slots} slots of a node, but max_nodes is 1 and the "
@@ -281,7 +282,7 @@ class ResourceManager:
         return subscription._queue
 
     def _blob_versions(self) -> dict[str, str]:
-        if not any(isinstance(piece, Remote) for piece in self._files):
+        if not any(isinstance(piece, Remote) for piece in self._job_files.pieces):
             return {}
         return self._open().blob_versions().result()
 
@@ -295,9 +296,7 @@ class ResourceManager:
                 if self._closed:
                     raise JobEnded("The ResourceManager is closed. Make a new one.")
                 forks.note_job_opened()
-                self._thread = JobThread(
-                    self.settings, self._files, self._env, self._dispatcher, self._modules
-                )
+                self._thread = JobThread(self.settings, self._job_files, self._dispatcher, self._modules)
                 exit_hooks.register(self.close)
             return self._thread
 
