@@ -6,7 +6,6 @@ import traceback
 from dataclasses import dataclass
 
 from reef_azbatch.node.evaluator import script
-from reef_azbatch.node.evaluator.chunks import Chunk
 from reef_azbatch.node.evaluator.current import RunningCall
 from reef_azbatch.node.evaluator.imports import DriverFinder
 from reef_azbatch.node.evaluator.wire import Wire
@@ -30,7 +29,7 @@ class Intake:
         self._wire = wire
         self._finder = finder
         self._snapshots: dict[int, script.Snapshot] = {}
-        self._chunks: dict[int, Chunk] = {}
+        self._chunks: dict[int, script.Chunk] = {}
         self._work: dict[int, Work] = {}
         self._arrived = threading.Condition(threading.Lock())
         threading.Thread(target=self._read, name="reef-azbatch-intake", daemon=True).start()
@@ -67,7 +66,7 @@ class Intake:
                 work.arguments = memoryview(body)[WORK.size :]
                 work.kind = kind
             case Kind.CHUNK:
-                self._chunks[ticket] = Chunk(body)
+                self._chunks[ticket] = script.Chunk(body)
             case Kind.SNAPSHOT:
                 self._snapshots[ticket] = script.Snapshot(ticket, body, self._chunks)
             case Kind.FORGET:

@@ -7,19 +7,46 @@ last value that the driver gave it, so what calls have done to it otherwise stay
 
 import contextlib
 import marshal
+import mmap
 import pickle
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import IO, Any
 
-from reef_azbatch.node.evaluator.chunks import Chunk
 from reef_azbatch.node.evaluator.imports import DriverFinder
 from reef_azbatch.protocol import by_value, module_changes, values
-from reef_azbatch.protocol.calls import CACHE, IMPORT, MAKE, MEMBERS, SUBMODULES, Recipe
+from reef_azbatch.protocol.calls import CACHE, IMPORT, MAKE, MEMBERS, SUBMODULES, Body, Recipe
 
 _UNSHARED = (str, bytes, tuple)
+_SET_ASIDE_BYTES = 16 << 20
+
+
+class Chunk:
+    """A piece of a pickle, kept so that the driver need not send it again.
+
+    A large one moves to disk once it has been read, or each large global would be in memory twice.
+    """
+
+    def __init__(self, data: Body) -> None:
+        self._data = data
+        self._file: IO[bytes] | None = None
+
+    def read(self) -> Body:
+        if self._file:
+            return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+        data = self._data
+        if len(data) >= _SET_ASIDE_BYTES:
+            import tempfile  # Slow to import, and seldom needed.
+
+            with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+                file = on_failure.enter_context(tempfile.TemporaryFile())
+                file.write(data)
+                file.flush()
+                weakref.finalize(self, on_failure.pop_all().close)
+                self._file, self._data = file, b""
+        return data
 
 
 class _Value:
@@ -42,7 +69,7 @@ _holders: dict[int, _Holder] = {}
 class Snapshot:
     """It is carried out at its first call, where a failure has a future to go to."""
 
-    def __init__(self, number: int, pickled: by_value.Buffer, chunks: dict[int, Chunk]) -> None:
+    def __init__(self, number: int, pickled: Body, chunks: dict[int, Chunk]) -> None:
         self.number = number
         self.recipe: Recipe = pickle.loads(pickled)
         named = (self.recipe.modules, self.recipe.function, *(step[3] for step in self.recipe.steps))
@@ -129,7 +156,7 @@ def forget(number: int) -> None:
     _holders.pop(number, None)
 
 
-def load_in_script(pickled: by_value.Buffer) -> Any:
+def load_in_script(pickled: Body) -> Any:
     """For a pickle that stands by itself, and so brings its own copy of the script's definitions."""
     return by_value.load_reply(pickled, vars(sys.modules["__main__"]))
 

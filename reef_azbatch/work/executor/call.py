@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import math
+import struct
+import tempfile
+import weakref
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from reef_azbatch.driver.events import Posted
+from reef_azbatch.errors import ReefError
 from reef_azbatch.protocol import by_value, values
 from reef_azbatch.protocol.calls import Body, Kind
+from reef_azbatch.units import MIB
 from reef_azbatch.work.executor.futures import LightFuture
 
 if TYPE_CHECKING:
     from reef_azbatch.driver.event_queue import Promise
     from reef_azbatch.storage.file_scan import Scanned
-    from reef_azbatch.work.executor.messages import Messages
     from reef_azbatch.work.executor.runner import CallRunner
     from reef_azbatch.work.executor.worker import Worker
     from reef_azbatch.work.snapshots.snapshots import Snapshot
 
 T = TypeVar("T")
+_LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,45 @@ class Needs:
     cost: float | None = None
     timeout: float = math.inf
     files: Scanned | None = field(default=None, repr=False)
+
+
+class Messages:
+    """A call's unread messages. A long queue moves to disk, since nobody may ever read it."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(4 * MIB, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._start = self._end = 0
+        self._failure = ""
+
+    def __bool__(self) -> bool:
+        return self._start < self._end or bool(self._failure)
+
+    def append(self, message: Body) -> None:
+        if self._failure:
+            return
+        try:
+            self._file.seek(self._end)
+            rest = memoryview(_LENGTH.pack(len(message)) + message)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+            self._end = self._file.tell()
+        except OSError as error:
+            self._failure = str(error.strerror)
+
+    def take(self) -> bytes:
+        if self._start == self._end:
+            raise ReefError(
+                "The call's later messages were dropped, because the driver could not write to its "
+                f"temporary folder ({self._failure}). Read messages as they come, or free some space."
+            )
+        self._file.seek(self._start)
+        message = self._file.read(*_LENGTH.unpack(self._file.read(_LENGTH.size)))
+        self._start = self._file.tell()
+        if self._start == self._end:
+            self._start = self._end = 0
+            self._file.truncate(0)
+        return message
 
 
 @dataclass(eq=False, slots=True, repr=False)

@@ -22,9 +22,8 @@ from reef_azbatch.errors import EvaluatorDied, PythonMismatch, ReefError
 from reef_azbatch.journal.meter import Meter
 from reef_azbatch.protocol.calls import EXIT_PYTHON_MISMATCH, WORK, Body, Decoder, Kind, header
 from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
-from reef_azbatch.work.executor.call import Call, CallMessage, CallProgress, Work
-from reef_azbatch.work.executor.messages import Messages
-from reef_azbatch.work.snapshots.deliveries import Deliveries
+from reef_azbatch.work.executor.call import Call, CallMessage, CallProgress, Messages, Work
+from reef_azbatch.work.snapshots.snapshots import Deliveries
 
 if TYPE_CHECKING:
     from reef_azbatch.work.executor.runner import CallRunner

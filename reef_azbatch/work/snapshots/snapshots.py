@@ -1,4 +1,4 @@
-"""Takes the snapshots of one executor or evaluator."""
+"""Takes the snapshots of one executor or evaluator, and sends each worker the parts that it lacks."""
 
 from __future__ import annotations
 
@@ -6,21 +6,20 @@ import pickle
 import sys
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 from reef_azbatch.protocol import by_value, values
-from reef_azbatch.protocol.calls import IMPORT, MAKE, PICKLE_PROTOCOL, Modules, Recipe
+from reef_azbatch.protocol.calls import IMPORT, MAKE, PICKLE_PROTOCOL, Kind, Modules, Recipe
 from reef_azbatch.units import MIB
-from reef_azbatch.work.snapshots.constant_functions import Bindings, bindings_of, still_hold
 from reef_azbatch.work.snapshots.holders import CachedFunction, Cell, Class, Function, Holder, Namespace
 from reef_azbatch.work.snapshots.module_state import ModuleState
 from reef_azbatch.work.snapshots.own_modules import OwnModules
 from reef_azbatch.work.snapshots.pickles import Chunk, Numbered, Pickled, Pickler
 from reef_azbatch.work.snapshots.variables import ABSENT, Comparison, Step, Variable, is_plain_builtin
-from reef_azbatch.work.snapshots.walk import Walk
+from reef_azbatch.work.snapshots.walk import Bindings, Walk, bindings_of, still_hold
 
 # Closures and callable objects that were used lately stay on the evaluators: always the last few, and more
 # within these limits. The script's globals and classes stay for good.
@@ -268,3 +267,39 @@ class Snapshots:
 
 def _numbers(items: Iterable[Numbered]) -> tuple[int, ...]:
     return tuple([item.number for item in items])
+
+
+class Deliveries:
+    """What one evaluator has been sent. It keeps each thing until nothing in the driver refers to it."""
+
+    def __init__(self, put: Callable[[Kind, int, bytes], None]) -> None:
+        self._put = put
+        self._held: dict[int, weakref.ref[Numbered]] = {}
+        self._dropped: deque[int] = deque()  # Filled by the collector, on any thread.
+        self._sources = OwnModules()
+
+    def send(self, snapshot: Snapshot) -> int:
+        """Send what the evaluator lacks of it, and return its number."""
+        if snapshot.number not in self._held:
+            self.forget_dropped()
+            for item in snapshot.needs():
+                if item.number not in self._held:
+                    self._hold(item)
+                    if isinstance(item, Chunk):
+                        self._put(Kind.CHUNK, item.number, item.data)
+            self._hold(snapshot)
+            self._put(Kind.SNAPSHOT, snapshot.number, snapshot.recipe())
+            self._sources = snapshot.sources
+        return snapshot.number
+
+    def forget_dropped(self) -> None:
+        while self._dropped:
+            del self._held[number := self._dropped.popleft()]
+            self._put(Kind.FORGET, number, b"")
+
+    def find_module(self, question: bytes) -> bytes:
+        return self._sources.answer(question)
+
+    def _hold(self, item: Numbered) -> None:
+        number, note = item.number, self._dropped.append
+        self._held[number] = weakref.ref(item, lambda _: note(number))

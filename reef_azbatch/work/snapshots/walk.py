@@ -1,17 +1,27 @@
-"""Lists the steps for all that a call can reach, in an order in which each can be carried out."""
+"""Lists the steps for all that a call can reach, in an order in which each can be carried out.
+
+The walk would be half of a small call's cost, so a function that reaches nothing mutable skips it for as long
+as its bindings stay the same.
+"""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
+from reef_azbatch.protocol.calls import Modules
+from reef_azbatch.protocol.values import PLAIN_TYPES
+from reef_azbatch.work.snapshots.code_names import contents_of, names_in
 from reef_azbatch.work.snapshots.holders import CachedFunction, Cell, Class, Function, Holder
 from reef_azbatch.work.snapshots.module_state import ModuleState, Place
-from reef_azbatch.work.snapshots.variables import Comparison, Step, Stored, Variable
+from reef_azbatch.work.snapshots.variables import ABSENT, Comparison, Step, Stored, Variable, is_plain_builtin
 
 # Unpickling an instance may call these.
 _LOADING = ("__new__", "__setstate__", "__setattr__", "__hash__", "__eq__")
+# Each function, the names of its globals, and all that was bound in it.
+Bindings = list[tuple[FunctionType, tuple[str, ...], list[Any]]]
 
 
 class Walk:
@@ -126,3 +136,45 @@ class Walk:
 
 def _code_of(holder: Holder) -> list[Any]:
     return [*holder.imported, holder.source] if type(holder) is Function else holder.imported
+
+
+def bindings_of(root: Any, own: Modules) -> Bindings | None:
+    """Returns None if anything that `root` reaches could change without one of its names being rebound."""
+    found: Bindings = []
+    values, seen = [root], set()
+    for value in values:  # Which grows.
+        kind = type(value)
+        if kind is tuple:
+            values += value
+        elif kind is FunctionType and value not in seen:
+            seen.add(value)
+            names = names_in(value.__code__)
+            imported = {name.partition(".")[0] for name in names.imports}
+            relative = imported and value.__globals__.get("__package__")
+            if names.dynamic or relative or value.__kwdefaults__ or not own.names.isdisjoint(imported):
+                return None
+            found.append((value, names.globals, bound := _bound(value, names.globals)))
+            values += bound[1:]
+        elif kind is ModuleType:
+            if value.__name__ in own.versions:
+                return None
+        elif not (kind in PLAIN_TYPES or kind is FunctionType or value is ABSENT or is_plain_builtin(value)):
+            return None
+    return found
+
+
+def still_hold(bindings: Bindings) -> bool:
+    for function, names, then in bindings:
+        now = _bound(function, names)
+        if len(now) != len(then) or not all(map(operator.is_, now, then)):
+            return False
+    return True
+
+
+def _bound(function: FunctionType, names: tuple[str, ...]) -> list[Any]:
+    bound = [function.__code__, function.__defaults__, function.__kwdefaults__, *function.__dict__.values()]
+    for name in names:
+        bound.append(function.__globals__.get(name, ABSENT))
+    if function.__closure__:
+        bound += map(contents_of, function.__closure__)
+    return bound
