@@ -7,6 +7,7 @@ import itertools
 import pickle
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -24,21 +25,16 @@ _numbers = itertools.count(1)
 _chunks: weakref.WeakValueDictionary[bytes, Chunk] = weakref.WeakValueDictionary()
 
 
+@dataclass(eq=False)
 class Numbered:
     """Something that evaluators keep for as long as the driver does."""
 
-    __slots__ = ("__weakref__", "number")
-
-    def __init__(self) -> None:
-        self.number = next(_numbers)
+    number: int = field(init=False, default_factory=_numbers.__next__)
 
 
+@dataclass(eq=False)
 class Chunk(Numbered):
-    __slots__ = ("data",)
-
-    def __init__(self, data: bytes) -> None:
-        super().__init__()
-        self.data = data
+    data: bytes = field(repr=False)
 
 
 class Invocation:

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -26,25 +27,13 @@ from reef_azbatch.work.snapshots.walk import Bindings, Walk, bindings_of, still_
 RECENT_LEAST, RECENT_MOST, RECENT_BYTES = 3, 64, 256 * MIB
 
 
+@dataclass(eq=False)
 class Snapshot(Numbered):
-    __slots__ = ("function", "keep", "modules", "sources", "steps")
-
-    def __init__(
-        self,
-        sources: OwnModules,
-        modules: tuple[Chunk, ...],
-        steps: list[Step],
-        function: tuple[Chunk, ...],
-        keep: bool,
-    ) -> None:
-        super().__init__()
-        self.sources, self.modules, self.steps, self.function, self.keep = (
-            sources,
-            modules,
-            steps,
-            function,
-            keep,
-        )
+    sources: OwnModules
+    modules: tuple[Chunk, ...]
+    steps: list[Step]
+    function: tuple[Chunk, ...]
+    keep: bool
 
     def needs(self) -> Iterable[Numbered]:
         """The chunks that an evaluator must have, and the holders that it will make."""
@@ -132,8 +121,7 @@ class Snapshots:
                     if len(extended) == RECENT_MOST:
                         extended.clear()
                     steps = self._walk(holders, imported, base.steps).steps
-                    snapshot = Snapshot(base.sources, base.modules, steps, base.function, base.keep)
-                    extended[key] = snapshot, imported
+                    extended[key] = replace(base, steps=steps), imported
                 return extended[key][0], arguments
 
         return capture
@@ -220,11 +208,8 @@ class Snapshots:
         # An evaluator takes an older number to mean that the call came before that change.
         snapshot = recent.snapshot if recent and recent.snapshot.number > self._changed_module_at else None
         modules = self._listing[1]
-        if snapshot and (snapshot.steps, snapshot.modules, snapshot.function) == (
-            walk.steps,
-            modules,
-            target.chunks,
-        ):
+        contents = walk.steps, modules, target.chunks
+        if snapshot and (snapshot.steps, snapshot.modules, snapshot.function) == contents:
             self._recent.move_to_end(key)
             if keep and not holders and not imported and id(function) not in self._constant:
                 self._constant[id(function)] = bindings_of(function, self._modules.listing), snapshot

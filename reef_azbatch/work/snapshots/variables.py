@@ -28,14 +28,12 @@ LONGEST_CHAIN = 16
 Objects = dict[int, tuple[int, Any]]
 
 
+@dataclass(eq=False)
 class Value(Numbered):
     """With no chunks, the variable has been deleted."""
 
-    __slots__ = ("chunks", "links")
-
-    def __init__(self, chunks: tuple[Chunk, ...], links: tuple[Value, ...] = ()) -> None:
-        super().__init__()
-        self.chunks, self.links = chunks, links
+    chunks: tuple[Chunk, ...]
+    links: tuple[Value, ...] = ()
 
 
 class Step(NamedTuple):

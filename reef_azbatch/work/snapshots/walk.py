@@ -126,10 +126,8 @@ class Walk:
             stored += (held := [variable.stored for variable in self._made.get(holder, ())])
             reached = (*holder.needs, *(inner for each in held for inner in each.holders))
             holders += [inner for inner in dict.fromkeys(reached) if inner not in holders]
-        code = [
-            *(item for each in stored for item in each.imported),
-            *(i for h in holders for i in _code_of(h)),
-        ]
+        code = [item for each in stored for item in each.imported]
+        code += [item for holder in holders for item in _code_of(holder)]
         stored += [variable.stored for _, variable in modules.changed(code)]
         return tuple(sorted({each.value.number for each in stored}))
 
