@@ -16,10 +16,10 @@ from typing import Any
 
 import cloudpickle
 
+from reef_azbatch.protocol.calls import Body
 from reef_azbatch.protocol.exceptions import reduce_exception
 from reef_azbatch.protocol.generators import reduce_generator
 
-Buffer = bytes | bytearray | memoryview
 # Each stands in for the function of cloudpickle's with that name, and gets the original first.
 Hooks = Mapping[str, Callable[..., Any]]
 CACHED_FUNCTION: Any = type(functools.cache(int))
@@ -105,7 +105,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _Reader:
     """Reads pieces as one file. BytesIO would copy them."""
 
-    def __init__(self, pieces: Iterable[Buffer]) -> None:
+    def __init__(self, pieces: Iterable[Body]) -> None:
         self._pieces = deque(memoryview(piece) for piece in pieces)
 
     def read(self, size: int) -> bytes:
@@ -133,12 +133,12 @@ class _Reader:
 
 
 class Unpickler(pickle.Unpickler):
-    def __init__(self, pieces: Iterable[Buffer]) -> None:
+    def __init__(self, pieces: Iterable[Body]) -> None:
         super().__init__(_Reader(pieces))
 
 
 class _HookedUnpickler(Unpickler):
-    def __init__(self, data: Buffer, hooks: Hooks) -> None:
+    def __init__(self, data: Body, hooks: Hooks) -> None:
         super().__init__([data])
         self._hooks = hooks
 
@@ -149,7 +149,7 @@ class _HookedUnpickler(Unpickler):
         return found
 
 
-def load_reply(data: Buffer, script: dict[str, Any] | None = None) -> Any:
+def load_reply(data: Body, script: dict[str, Any] | None = None) -> Any:
     """A class that this process has already is left as it is.
 
     cloudpickle would overwrite it with the sender's copy, whose methods see stale copies of the globals.

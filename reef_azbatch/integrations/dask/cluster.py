@@ -166,7 +166,7 @@ class BatchCluster(Cluster):
         """How many workers each total that is given amounts to."""
         counts: list[float] = [] if jobs is None else [_check_count(jobs)]
         if cores is not None:
-            counts.append(parse_count(cores, "cores", least=0) / parse_count(self._size["cores"], "cores"))
+            counts.append(parse_count(cores, "cores", least=0) / self._size["cores"])
         if memory == 0:
             counts.append(0)
         elif memory is not None:

@@ -54,10 +54,7 @@ class Block:
         self._end: tuple[JobState, str] | None = None
         self._lock = lock
         self._on_provider_event = on_event
-        self._last = (
-            JobState.FAILED,
-            "The job has ended.",
-        )  # How it ends, if its fleet shrinks to nothing now.
+        self._last = JobState.FAILED, "The job has ended."  # How it ends if its fleet is empty now.
         start = partial(launch, on_output=self._write)
         self.fleet = Fleet(
             manager, size, start=start, on_event=self._on_event, on_failure=self._on_failure, **options

@@ -142,7 +142,7 @@ class BatchProvider(ExecutionProvider):
             if worker.port not in self._ports:
                 self._ports[worker.port] = self.manager.network.expose(worker.port)
             block_id = f"{self.manager.job_id}.{len(self._blocks)}"
-            block = Block(
+            self._blocks[block_id] = Block(
                 self.manager,
                 self.nodes_per_block,
                 partial(self._launch, worker),
@@ -154,7 +154,6 @@ class BatchProvider(ExecutionProvider):
                 worked=self._has_joined,
                 **self._size,
             )
-            self._blocks[block_id] = block
         return block_id
 
     def status(self, job_ids: Sequence[object]) -> list[JobStatus]:
@@ -218,12 +217,9 @@ class BatchProvider(ExecutionProvider):
             case EvictionNotice(container=container):
                 self._losses[container.id] = Cause.PREEMPTED
                 self._tell_interchange(container, LEAVING)
+                seconds = max(event.seconds_left, 0) + EVICTION_MARGIN_SECONDS
                 with contextlib.suppress(JobEnded):
-                    self.manager.set_timer(
-                        max(event.seconds_left, 0) + EVICTION_MARGIN_SECONDS,
-                        container,
-                        subscription=self._timers,
-                    )
+                    self.manager.set_timer(seconds, container, subscription=self._timers)
             case TimerFired(tag=Container() as container):
                 self._call_off_eviction(container)
             case TimerFired():

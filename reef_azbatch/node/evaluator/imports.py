@@ -104,12 +104,8 @@ class DriverFinder:
         source, origin = module.__spec__.loader_state, module.__spec__.origin
         if origin is not None:
             # So that tracebacks can show lines of a file that is not here.
-            linecache.cache[origin] = (
-                len(source),
-                None,
-                importlib.util.decode_source(source).splitlines(True),
-                origin,
-            )
+            lines = importlib.util.decode_source(source).splitlines(True)
+            linecache.cache[origin] = len(source), None, lines, origin
             exec(compile(source, origin, "exec", dont_inherit=True), module.__dict__)
 
 

@@ -30,9 +30,8 @@ class Interrupts:
             handler(frame)
 
         signal.signal(INTERRUPT, answer)
-        signal.set_wakeup_fd(
-            self._writer, warn_on_full_buffer=False
-        )  # SIGTERM can be missed in the same way.
+        # SIGTERM can be missed in the same way.
+        signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
         threading.Thread(target=self._insist, name="reef-azbatch-interrupts", daemon=True).start()
 

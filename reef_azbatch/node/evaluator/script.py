@@ -143,9 +143,8 @@ class Script:
                 if holder.is_imported and name not in holder.given and name in vars(holder.content):
                     self._originals[holder, name] = number, vars(holder.content)[name]
                 if chunks:
-                    (module_changes.change if holder.is_imported else _set)(
-                        holder.content, name, value.content
-                    )
+                    assign = module_changes.change if holder.is_imported else _set
+                    assign(holder.content, name, value.content)
                 else:
                     with contextlib.suppress(AttributeError):
                         delattr(holder.content, name)

@@ -34,9 +34,8 @@ class Autoscaler(Scheduler):
         self._idle_timeout = idle_timeout
         self._turn_seconds = turn_seconds
         self._pool_is_full = False
-        self._starved: SizeQueue | None = (
-            None  # Others are in its way: they have used up workers, or the pool.
-        )
+        # A queue that gets no worker, because other sizes have used up `max_workers` or the pool.
+        self._starved: SizeQueue | None = None
         self._spared_until = math.inf
 
     def submit(
@@ -94,9 +93,8 @@ class Autoscaler(Scheduler):
         counted = worker in queue.workers
         queue.workers.discard(worker)
         most = queue.most_workers
-        if not RetryPolicy(FALSE_STARTS_FOR_EACH_WORKER * most - 1, MOST_BROKEN_NODES * most - 1).allows(
-            queue.false_starts
-        ):
+        policy = RetryPolicy(FALSE_STARTS_FOR_EACH_WORKER * most - 1, MOST_BROKEN_NODES * most - 1)
+        if not policy.allows(queue.false_starts):
             broken = BrokenExecutor(f"Evaluators keep dying before their first call. {end.error}")
             broken.__cause__ = end.error
             self.broken = self.broken or broken

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from reef_azbatch.core.notices import Exit
+from reef_azbatch.core.notices import EndReason, Exit
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.errors import (
@@ -26,7 +26,7 @@ from reef_azbatch.work.executor.resolver import load_error
 from reef_azbatch.work.executor.runner import CallRunner, refuse
 from reef_azbatch.work.executor.scheduler import Scheduler
 from reef_azbatch.work.executor.state import Size
-from reef_azbatch.work.executor.worker import Worker, was_stopped
+from reef_azbatch.work.executor.worker import Worker
 from reef_azbatch.work.retry import RetryPolicy
 from reef_azbatch.work.snapshots.snapshots import Snapshots
 
@@ -197,7 +197,8 @@ class _ContextRunner(CallRunner):
     def on_worker_ended(self, worker: Worker, outcome: Exit | ReefError) -> None:
         calls, running = list(self.calls.values()), worker.running_at_end()
         verdict: BaseException | None
-        if was_stopped(outcome) or isinstance(outcome, LaunchCancelled):
+        stopped = isinstance(outcome, Exit) and outcome.reason is EndReason.STOPPED
+        if stopped or isinstance(outcome, LaunchCancelled):
             self._failure = CallStopped("The evaluator was closed.")
             verdict = load_error(worker.close_error) if worker.close_error else None
         else:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from reef_azbatch.core.notices import EndReason, Exit
+from reef_azbatch.core.notices import Exit
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.link.channel import Channel
@@ -212,11 +212,9 @@ class Worker:
             self.channel.send(bytes(body))
 
 
-def was_stopped(outcome: Exit | ReefError) -> bool:
-    return isinstance(outcome, Exit) and outcome.reason is EndReason.STOPPED
-
-
 class Printer:
+    """Prints a worker's output in whole lines, so that the lines of several workers do not mix."""
+
     def __init__(self) -> None:
         self._decoders = {
             name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")
@@ -226,9 +224,8 @@ class Printer:
     def __call__(self, output: Output) -> None:
         text = self._held[output.stream] + self._decoders[output.stream].decode(output.data)
         # A carriage return ends a line too, so that progress bars move.
-        end = (
-            len(text) if len(text) > LONGEST_HELD_CHARACTERS else max(text.rfind("\n"), text.rfind("\r")) + 1
-        )
+        line_end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        end = len(text) if len(text) > LONGEST_HELD_CHARACTERS else line_end
         self._held[output.stream] = text[end:]
         _write(output.stream, text[:end])
 

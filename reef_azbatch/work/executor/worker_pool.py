@@ -171,6 +171,9 @@ class WorkerPool(CallRunner):
     def _on_fault(self, error: Exception) -> None:
         if not isinstance(error, ReefError):
             log.error("A fault in reef_azbatch ends the executor.", exc_info=error)
+        self._fail_all(error)
+
+    def _fail_all(self, error: BaseException) -> None:
         with self.lock:
             self.scheduler.fail_all(error)
             self.carry_out()
@@ -191,12 +194,9 @@ class WorkerPool(CallRunner):
                 case events.Waiting(reason=reason):
                     if reason is WaitReason.POOL_FULL:
                         self.scheduler.pool_is_full()
-                    # A worker more or less is no news while others get through the calls.
-                    log.log(
-                        logging.WARNING if reason.is_trouble or not self.workers else logging.INFO,
-                        "%s",
-                        event,
-                    )
+                    # One missing worker is not worth a warning while others run the calls.
+                    level = logging.WARNING if reason.is_trouble or not self.workers else logging.INFO
+                    log.log(level, "%s", event)
                 case events.EvictionNotice(container) if worker := self.workers.get(container.id):
                     self.scheduler.evicted(worker.id)
                     self.carry_out()
@@ -261,9 +261,7 @@ class WorkerPool(CallRunner):
         cause = load_error(pickled)
         error = BrokenExecutor(f"The initializer failed: {cause!r}")
         error.__cause__ = cause
-        with self.lock:
-            self.scheduler.fail_all(error)
-            self.carry_out()
+        self._fail_all(error)
 
     def on_worker_ended(self, worker: Worker, outcome: Exit | ReefError) -> None:
         self._drop_files(worker.id)

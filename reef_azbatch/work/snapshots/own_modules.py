@@ -122,11 +122,9 @@ def _root_of(spec: ModuleSpec) -> str:
 @functools.cache
 def _installed_folders() -> list[Path]:
     paths = sysconfig.get_paths()
-    folders = [
-        *(paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-    ]
-    return [Path(folder).resolve() for folder in (*folders, site.getusersitepackages())]
+    folders = [paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders += [*site.getsitepackages(), site.getusersitepackages()]
+    return [Path(folder).resolve() for folder in folders]
 
 
 def _is_installed(path: str) -> bool:
