@@ -278,9 +278,7 @@ class BatchCluster(Cluster):
 
 
 def _check_count(count: object) -> int:
-    if isinstance(count, bool) or not isinstance(count, int) or count < 0:
-        raise BadInput(f"The number of workers must be a whole number, 0 or more, not {count!r}.")
-    return count
+    return parse_count(count, "The number of workers", least=0)
 
 
 def _check_adaptive_options(adaptive: type[Adaptive], options: Mapping[str, Any]) -> None:
