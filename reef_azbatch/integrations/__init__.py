@@ -1,1 +1,1 @@
-"""Frameworks on Azure Batch, one module each, written against the public API. Each needs its extra."""
+"""Frameworks on Azure Batch, one package each, written against the public API. Each needs its extra."""

@@ -47,5 +47,5 @@ def _copy_into(old: Any, new: Any) -> bool:
 
 
 def _has_other_state(cls: type) -> bool:
-    """Than in its instances' dictionaries."""
+    """Whether its instances keep state outside their dictionaries."""
     return bool(vars(cls).get("__slots__") or ("__new__" in vars(cls) and cls.__name__ != "SimpleNamespace"))

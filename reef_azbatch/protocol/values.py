@@ -60,7 +60,7 @@ def dump_parts(value: Any, pickler: type[Pickler] = ReplyPickler) -> Sequence[by
 
 
 def dump_exception(error: BaseException, pickler: type[Pickler] = Pickler) -> bytes:
-    """Nothing, if even its class cannot travel. An attribute that cannot, such as a socket, goes as text."""
+    """An attribute that cannot be pickled goes as text. Returns no bytes if even the class cannot be."""
 
     def portable(value: Any) -> Any:
         try:

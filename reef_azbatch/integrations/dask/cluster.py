@@ -23,7 +23,7 @@ except ModuleNotFoundError as error:
 
 from reef_azbatch import BadInput, JobEnded, ResourceManager, Settings, SettingsError
 from reef_azbatch.integrations.dask.launch import Launcher, for_dask, nanny_environment
-from reef_azbatch.integrations.dask.pickling import mended_pickling
+from reef_azbatch.integrations.dask.pickling import patched_pickling
 from reef_azbatch.integrations.dask.scheduler import BatchScheduler
 from reef_azbatch.integrations.dask.workers import CHECK_SECONDS, Workers
 from reef_azbatch.units import parse_count, parse_size
@@ -205,7 +205,7 @@ class BatchCluster(Cluster):
         self.status = Status.starting
         if self._silence_logs is not None:
             self._undo.enter_context(silence_logging_cmgr(self._silence_logs))
-        self._undo.enter_context(mended_pickling())
+        self._undo.enter_context(patched_pickling())
         manager = await self._undo.enter_async_context(self.manager)
         manager.capacity(**self._size)  # Refuses a size that no node could hold.
         if manager.settings.pool_id and not manager.network.inter_node:

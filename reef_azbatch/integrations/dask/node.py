@@ -12,7 +12,7 @@ from typing import Any
 import dask.config
 from distributed import Security, Worker
 
-from reef_azbatch.integrations.dask.pickling import mended_pickling
+from reef_azbatch.integrations.dask.pickling import patched_pickling
 
 # The worker was told to close, or lost its scheduler. Not 0, which a task that ends the process may give.
 CLOSED = 75
@@ -52,5 +52,5 @@ async def _work(spec: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    with mended_pickling():  # For tasks that submit tasks.
+    with patched_pickling():  # For tasks that submit tasks.
         asyncio.run(_work(json.loads(Path(os.environ["REEF_CONFIG"]).read_bytes())))

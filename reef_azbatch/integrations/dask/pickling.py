@@ -1,5 +1,5 @@
 # mypy: allow-untyped-calls
-"""Mends three things in how Dask pickles tasks.
+"""Corrects three things in how Dask pickles tasks.
 
 - A worker unpickles a task as it reads the scheduler's stream, so one that it cannot load ends the worker.
 - A task that names a global random generator gets a copy, so each such task draws the same numbers.
@@ -57,7 +57,7 @@ def _dumps(value: object, context: dict[str, Any] | None = None) -> tuple[dict[s
 
 
 @contextlib.contextmanager
-def mended_pickling() -> Iterator[None]:
+def patched_pickling() -> Iterator[None]:
     """While any of these is open, Dask pickles with `_dumps`. `pickle` itself is untouched."""
     global _users
     with _lock:

@@ -23,7 +23,7 @@ from reef_azbatch import JobEnded, Network, Reached, ReefError
 from reef_azbatch.integrations.dask.pickling import GuardedTask
 
 
-class _Dialler(ConnectionPool):
+class _GatewayConnections(ConnectionPool):
     """Workers keep the addresses at which they reach each other. Only the scheduler's calls are diverted."""
 
     def __init__(self, network: Network, scheduler: Scheduler) -> None:
@@ -67,7 +67,7 @@ class _Dialler(ConnectionPool):
 class BatchScheduler(Scheduler):
     def __init__(self, network: Network, **options: Any) -> None:
         super().__init__(**options)
-        self.rpc = _Dialler(network, self)
+        self.rpc = _GatewayConnections(network, self)
         # By name, the workers whose end will be told to `settle`. Each has a function for when the scheduler
         # itself sends the worker away, which is told whether that was a retirement.
         self.supervised: dict[str, Callable[[bool], None]] = {}

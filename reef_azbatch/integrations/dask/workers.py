@@ -63,7 +63,7 @@ class Workers:
             manager,
             0,
             start=self._launch,
-            restart=lambda _: self._again,
+            restart=lambda _: self._should_restart,
             max_restarts=None,  # The tasks' `allowed-failures` and MOST_CLOSINGS are the limits.
             stable_after=STABLE_SECONDS,
             worked=lambda container: container.id in scheduler.once_joined,
@@ -71,24 +71,24 @@ class Workers:
             on_failure=self._fail,
             **fleet_options,
         )
-        self._again = False  # About the `Exited` that the fleet is being shown.
+        self._should_restart = False  # About the `Exited` that the fleet is being shown.
         self._running: dict[Container, Process] = {}
         self._sent_away: set[Container] = set()
         self._closings: Counter[Container] = Counter()
         self._counted: dict[str, set[Key]] = {}  # By lost node, the tasks that its loss has counted against.
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spawn(self._spread_failure())
-        self._spawn(self._tell_of_pauses())
+        self._spawn(self._fail_waiting_tasks())
+        self._spawn(self._warn_of_pauses())
 
     @property
     def names(self) -> set[str]:
-        """Those that are here to stay, or on their way."""
+        """The workers that are running or have been requested, without those that are leaving."""
         return {container.id for container in self._fleet.members}
 
     def scale(self, count: int) -> None:
         self.failure = None
         newest_first = self._fleet.members[::-1]
-        surplus = sorted(newest_first, key=self._worth)[: max(len(newest_first) - count, 0)]
+        surplus = sorted(newest_first, key=self._cost_of_retiring)[: max(len(newest_first) - count, 0)]
         self.retire(container.id for container in surplus)
         try:
             self._fleet.scale(count)
@@ -114,7 +114,7 @@ class Workers:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _worth(self, container: Container) -> tuple[int, ...]:
+    def _cost_of_retiring(self, container: Container) -> tuple[int, ...]:
         worker = self._scheduler.worker_named(container.id)
         return (2, len(worker.processing), worker.nbytes) if worker else (container.allocated,)
 
@@ -148,7 +148,7 @@ class Workers:
                     news = f"Worker {container.id} {event.message}.\n{event.stderr_tail}"
                     self._report(logging.WARNING, news.strip())
                 # A crash with tasks in hand counts against them, and any other against the fleet.
-                self._again = await self._settle(container, crashed=crashed) or not crashed
+                self._should_restart = await self._settle(container, crashed=crashed) or not crashed
             case Lost(container=container, cause=cause):
                 self._report(logging.WARNING, f"Worker {container.id} was lost. {event.message}")
                 self._closings.pop(container, None)
@@ -207,14 +207,14 @@ class Workers:
         except KeyError:  # Dask's way of saying that one of them died meanwhile.
             log.debug("A worker left while it was retiring.", exc_info=True)
 
-    async def _spread_failure(self) -> None:
+    async def _fail_waiting_tasks(self) -> None:
         while True:
             if self.failure and not self._scheduler.running:
                 self._scheduler.fail_waiting(self.failure)
             await asyncio.sleep(CHECK_SECONDS)
 
-    async def _tell_of_pauses(self) -> None:
-        """Dask says it only in the workers' own logs."""
+    async def _warn_of_pauses(self) -> None:
+        """Dask reports a pause only in the workers' own logs."""
         checks = 0
         while True:
             await asyncio.sleep(CHECK_SECONDS)

@@ -1,7 +1,7 @@
 """Brings back what an app writes, and takes it on to later apps. Parsl expects a shared file system.
 
 The driver's copy of a file is the one that counts. Each change to it gets a higher version, by which a
-container tells whether its own copy is behind. `parsl_node_files` is the container's side.
+container tells whether its own copy is behind. `node_files.py` is the container's side.
 """
 
 import itertools
@@ -72,7 +72,7 @@ def wanted_streams(kwargs: Mapping[str, Any], run_dir: str) -> Iterator[Stream]:
 
 
 def relative_paths(values: Iterable[object]) -> list[str]:
-    """Of the `File`s in the container's own folder. An absolute path may be on a mount, and of any size."""
+    """The paths of `File`s in the container's folder. An absolute path may be on a mount, and of any size."""
     paths = (value.filepath for value in values if isinstance(value, File) and value.scheme == "file")
     return [os.path.normpath(path) for path in paths if not os.path.isabs(path)]
 

@@ -1,4 +1,4 @@
-"""The container's side of `parsl_files`.
+"""The container's side of `files.py`.
 
 A container's workers share its working folder. So they take turns here, and share notes on each file: which
 version the driver sent, how the file looked when it last held nothing new, and how much of a log went back.
@@ -48,7 +48,7 @@ class AppFiles(contextlib.ExitStack):
             kwargs[each.name] = File(source) if isinstance(kwargs[each.name], File) else str(source)
         if not (inputs or self._outputs or self._streams):
             return
-        with _turn():
+        with _locked():
             for copy in inputs:
                 self._place(copy)
             for path, each in self._streams.items():
@@ -64,12 +64,12 @@ class AppFiles(contextlib.ExitStack):
         """What has been made, changed or deleted since `prepare`."""
         if not (self._outputs or self._streams):
             return []
-        with _turn():
+        with _locked():
             after = self._scan()
             changed = [
                 path
                 for path in sorted({*self._before, *after} - {*self._logs})
-                if after.get(path) != self._before.get(path) and self._is_news(path, after.get(path))
+                if after.get(path) != self._before.get(path) and self._should_return(path, after.get(path))
             ]
             files = [path for path in changed if path not in self._streams]
             check_size(self._outputs, sum(after[path][0] for path in files if after.get(path)))
@@ -98,8 +98,8 @@ class AppFiles(contextlib.ExitStack):
                 paths[os.path.relpath(path, self._folder)] = path
         return {name: stamp for name, path in paths.items() if (stamp := _stamp(path)) is not None}
 
-    def _is_news(self, path: str, stamp: list[int] | None) -> bool:
-        """Not if another app has brought it from the driver meanwhile, or has it as its log."""
+    def _should_return(self, path: str, stamp: list[int] | None) -> bool:
+        """A file stays if another app has brought it from the driver meanwhile, or has it as its log."""
         if not stamp or path in self._streams:
             return True
         if stamp == _notes(path).get("stamp"):
@@ -131,7 +131,7 @@ class AppFiles(contextlib.ExitStack):
 
 
 @contextlib.contextmanager
-def _turn() -> Iterator[None]:
+def _locked() -> Iterator[None]:
     import fcntl  # Not on Windows, where a driver imports this module.
 
     with Path(os.environ[PRIVATE_FOLDER], "files.lock").open("w") as lock:

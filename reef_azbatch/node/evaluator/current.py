@@ -62,7 +62,7 @@ class RunningCall:
         return found
 
     def send(self, message: Any) -> None:
-        """To the driver, where `Call.receive` or a `CallMessage` gives it."""
+        """Send a message to the driver, where `Call.receive` or a `CallMessage` gives it."""
         self._wire.send_value(Kind.MESSAGE, self._ticket, message)
 
     def receive(self, timeout: float | None = None) -> Any:

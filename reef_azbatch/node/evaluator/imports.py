@@ -30,7 +30,7 @@ class DriverFinder:
         self._absent: set[str] = set()
         self._modules = Modules(frozenset(), {})
         self._imported: dict[str, tuple[int, bytes]] = {}  # The version of each, as in `Modules`.
-        self._last = _LastResort(self)
+        self._last = _FallbackFinder(self)
         self.answers: queue.SimpleQueue[tuple[int, Body]] = queue.SimpleQueue()
         sys.meta_path[:] = [self, *sys.meta_path, self._last]
 
@@ -109,7 +109,7 @@ class DriverFinder:
             exec(compile(source, origin, "exec", dont_inherit=True), module.__dict__)
 
 
-class _LastResort:
+class _FallbackFinder:
     def __init__(self, finder: DriverFinder) -> None:
         self._finder = finder
 

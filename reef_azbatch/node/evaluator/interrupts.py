@@ -33,12 +33,12 @@ class Interrupts:
         # SIGTERM can be missed in the same way.
         signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-        threading.Thread(target=self._insist, name="reef-azbatch-interrupts", daemon=True).start()
+        threading.Thread(target=self._repeat_signal, name="reef-azbatch-interrupts", daemon=True).start()
 
     def send(self) -> None:
         os.write(self._writer, _ASKED)
 
-    def _insist(self) -> None:
+    def _repeat_signal(self) -> None:
         while reasons := os.read(self._reader, 4096):
             if _ASKED in reasons or signal.SIGTERM in reasons:
                 self._answered, pause = False, _FIRST_PAUSE_SECONDS

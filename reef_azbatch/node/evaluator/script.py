@@ -20,7 +20,7 @@ from reef_azbatch.protocol import by_value, module_changes, values
 from reef_azbatch.protocol.calls import CACHE, IMPORT, MAKE, MEMBERS, SUBMODULES, Body, Recipe
 
 _UNSHARED = (str, bytes, tuple)
-_SET_ASIDE_BYTES = 16 << 20
+_ON_DISK_BYTES = 16 << 20
 
 
 class Chunk:
@@ -37,7 +37,7 @@ class Chunk:
         if self._file:
             return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
         data = self._data
-        if len(data) >= _SET_ASIDE_BYTES:
+        if len(data) >= _ON_DISK_BYTES:
             import tempfile  # Slow to import, and seldom needed.
 
             with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
@@ -50,7 +50,7 @@ class Chunk:
 
 
 class _Value:
-    """With the objects in it, by their number in its pickle, for other values to link to."""
+    """A loaded value. Other values link to the objects in it by their number in its pickle."""
 
     def __init__(self, content: Any, objects: dict[int, Any], links: list["_Value"]) -> None:
         self.content, self.objects, self.links = content, objects, links
@@ -84,7 +84,7 @@ class Script:
     def __init__(self, finder: DriverFinder) -> None:
         self._finder = finder
         self._modules: tuple[int, ...] = ()
-        self._in_force: Snapshot | None = None
+        self._applied: Snapshot | None = None
         self._values: weakref.WeakValueDictionary[int, _Value] = weakref.WeakValueDictionary()
         # Two numbers name one holder when a call that another evaluator began is resumed here.
         self._holders_by_id: weakref.WeakValueDictionary[int, _Holder] = weakref.WeakValueDictionary()
@@ -96,12 +96,12 @@ class Script:
         sys.modules.update(dict.fromkeys(by_value.SCRIPT_NAMES, script))
 
     def function_of(self, snapshot: Snapshot) -> Any:
-        if snapshot is not self._in_force:
-            self._in_force = None
+        if snapshot is not self._applied:
+            self._applied = None
             self._update_modules(snapshot)
             self._undo_later_changes(snapshot)
-            self._follow(snapshot)
-            self._in_force, snapshot.function = snapshot, None
+            self._apply(snapshot)
+            self._applied, snapshot.function = snapshot, None
         if not snapshot.recipe.keep:
             return snapshot.read(snapshot.recipe.function).load()
         if snapshot.function is None:
@@ -125,7 +125,7 @@ class Script:
                 del self._originals[holder, name]
                 holder.given.pop(name, None)
 
-    def _follow(self, snapshot: Snapshot) -> None:
+    def _apply(self, snapshot: Snapshot) -> None:
         loaded: dict[int, _Value] = {}
         for target, name, number, chunks, links in snapshot.recipe.steps:
             if name in (MAKE, IMPORT):
@@ -156,7 +156,7 @@ def forget(number: int) -> None:
 
 
 def load_in_script(pickled: Body) -> Any:
-    """For a pickle that stands by itself, and so brings its own copy of the script's definitions."""
+    """Load a pickle that stands by itself, and so brings its own copy of the script's definitions."""
     return by_value.load_reply(pickled, vars(sys.modules["__main__"]))
 
 

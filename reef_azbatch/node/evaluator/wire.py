@@ -42,7 +42,7 @@ class Wire:
                 return int.from_bytes(ticket, sys.byteorder)
 
     def packets(self) -> Iterator[deque[Packet]]:
-        """As many as have come, for the taker to empty, so that no large one is kept alive."""
+        """Yields the packets that have come. The caller empties each queue, so that none is kept alive."""
         decoder = Decoder()
         # With `recv`, the allocator would map and unmap a chunk's worth for every small call.
         buffer = memoryview(bytearray(CHANNEL_CHUNK_BYTES))

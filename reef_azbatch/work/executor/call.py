@@ -142,7 +142,7 @@ class Call(LightFuture[T]):
         self._runner.tell(self.work, instruction=Kind.SUSPEND)
 
     def send(self, message: Any) -> None:
-        """To the running call. Messages wait for it to begin, and are not sent again if it reruns."""
+        """Send the call a message. It waits until the call begins, and is not sent again on a rerun."""
         self._runner.tell(self.work, message=values.dump(message))
 
     def receive(self, timeout: float | None = None) -> Any:

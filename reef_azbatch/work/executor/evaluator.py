@@ -196,23 +196,23 @@ class _ContextRunner(CallRunner):
 
     def on_worker_ended(self, worker: Worker, outcome: Exit | ReefError) -> None:
         calls, running = list(self.calls.values()), worker.running_at_end()
-        verdict: BaseException | None
+        error: BaseException | None
         stopped = isinstance(outcome, Exit) and outcome.reason is EndReason.STOPPED
         if stopped or isinstance(outcome, LaunchCancelled):
             self._failure = CallStopped("The evaluator was closed.")
-            verdict = load_error(worker.close_error) if worker.close_error else None
+            error = load_error(worker.close_error) if worker.close_error else None
         else:
-            self._failure = verdict = died = worker.error(outcome)
+            self._failure = error = died = worker.error(outcome)
             died.contexts = tuple(self.stack)
             died.calls = tuple(
                 c for c in calls if c.work.kind is Kind.CALL and c is not self._evaluator.ready
             )
         self.stack.clear()
-        self.scheduler = Scheduler(time.monotonic, RetryPolicy(0))  # It has no more say.
+        self.scheduler = Scheduler(time.monotonic, RetryPolicy(0))  # Forget the calls that end below.
         for call in calls:
-            may_have_run = verdict is self._failure or call.work.begun or call is running
+            may_have_run = error is self._failure or call.work.begun or call is running
             self.end(call, self._failure if may_have_run else None, failed=True)
         ended = self._evaluator.ended
-        self.resolver.do(ended.set_exception if verdict else ended.set_result, verdict)
+        self.resolver.do(ended.set_exception if error else ended.set_result, error)
         self.resolver.do(self.snapshots.clear)
         self.resolver.close()

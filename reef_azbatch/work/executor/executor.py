@@ -1,4 +1,4 @@
-"""The executor's public face."""
+"""`Executor` checks its arguments, and hands its calls to a `WorkerPool`."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ class Executor(Submitter, concurrent.futures.Executor):
 
     @property
     def max_workers(self) -> int:
-        """The most containers at once. When it is lowered, those too many finish their call and go."""
+        """The most containers at once. When it is lowered, surplus workers finish their call and exit."""
         return self._max_workers
 
     @max_workers.setter
@@ -161,7 +161,7 @@ class Executor(Submitter, concurrent.futures.Executor):
         timeout: float | str | None = None,
         files: Files = (),
     ) -> Submitter:
-        """Something with `submit` and `map`, for calls that have needs of their own.
+        """Returns an object with `submit` and `map`, for calls that have needs of their own.
 
         Args:
             cores, memory, gpus: A call that needs more than the executor's containers have gets a

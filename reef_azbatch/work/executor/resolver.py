@@ -24,15 +24,15 @@ _NAME_OPCODES = re.compile(b"[%b]" % (pickle.STACK_GLOBAL + pickle.EXT1 + pickle
 
 class Resolver:
     def __init__(self) -> None:
-        self._chores: queue.SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]] | None] = (
+        self._actions: queue.SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]] | None] = (
             queue.SimpleQueue()
         )
         self.unresolved: deque[Call[Any]] = deque()
         self.thread = threading.Thread(target=self._run, name="reef-azbatch-results", daemon=True)
         self.thread.start()
 
-    def do(self, chore: Callable[..., object], *arguments: Any) -> None:
-        self._chores.put((chore, arguments))
+    def do(self, action: Callable[..., object], *arguments: Any) -> None:
+        self._actions.put((action, arguments))
 
     def resolve(self, call: Call[Any], outcome: Body | BaseException, *, failed: bool) -> None:
         """End a future with a pickled result, a pickled failure or an exception. Hold its runner's lock."""
@@ -40,11 +40,11 @@ class Resolver:
         if not self.unresolved and not failed and _finish_if_plain(call, outcome):
             return
         self.unresolved.append(call)
-        self._chores.put((self._resolve_queued, (call, outcome, failed)))
+        self._actions.put((self._resolve_queued, (call, outcome, failed)))
 
     def close(self) -> None:
-        """The thread ends after the chores that it has."""
-        self._chores.put(None)
+        """The thread ends after the actions that it has."""
+        self._actions.put(None)
 
     def _resolve_queued(self, call: Call[Any], outcome: Body | BaseException, failed: bool) -> None:
         try:
@@ -53,7 +53,7 @@ class Resolver:
             self.unresolved.popleft()
 
     def _run(self) -> None:
-        while item := self._chores.get():
+        while item := self._actions.get():
             try:
                 item[0](*item[1])
             except BaseException:  # A callback may raise anything, and other futures still need this thread.
@@ -62,7 +62,7 @@ class Resolver:
 
 
 def _finish_if_plain(call: Call[Any], outcome: Body | BaseException) -> bool:
-    """Only for a small pickle that names no class or function."""
+    """End the future on this thread, if the result is a small pickle that names no class or function."""
     if type(outcome) is not bytes or len(outcome) >= SMALL_BYTES or _NAME_OPCODES.search(outcome):
         return False
     try:

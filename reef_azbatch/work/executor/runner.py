@@ -44,7 +44,7 @@ class CallRunner:
     def prepare(
         self, kind: Kind, needs: Needs, capture: Callable[..., Captured], *call: Any
     ) -> tuple[Call[Any], Exception | None]:
-        """A call that has not been added yet, and why it could not be pickled if it could not."""
+        """Returns a call that has not been added yet, and the error from pickling it, if there was one."""
         refuse_in_fork()
         try:
             return Call(self, Work(kind, *capture(*call), needs)), None
@@ -152,7 +152,7 @@ class CallRunner:
                 self.end(self.calls[id], error, failed=True)
 
     def end(self, call: Call[Any], outcome: Body | BaseException | None, *, failed: bool = False) -> None:
-        """With a pickled result, a pickled failure, an exception, or None if it is cancelled."""
+        """`outcome` is a pickled result, a pickled failure, an exception, or None for a cancelled call."""
         work = call.work
         self.calls.pop(work.id, None)
         work.ended = True

@@ -43,9 +43,9 @@ class Scheduler:
         self._calls: dict[int, CallRecord] = {}
         self._queues: dict[Size, SizeQueue] = {}
         self._workers: dict[str, WorkerSlot] = {}
-        # The workers that can take a call now, in the order in which they came to.
+        # The workers that can take a call now, in the order in which they became able to.
         self._idle: dict[WorkerSlot, None] = {}
-        self._roomy: dict[WorkerSlot, None] = {}
+        self._with_room: dict[WorkerSlot, None] = {}
 
     # From the user.
 
@@ -59,7 +59,7 @@ class Scheduler:
             self._fail(call, self.broken)
             return
         queue.add(call)
-        if self._idle or self._roomy:
+        if self._idle or self._with_room:
             self._offer(queue)
 
     def cancel(self, ids: Iterable[int]) -> None:
@@ -154,7 +154,7 @@ class Scheduler:
         self._retire(worker)
 
     def _lose_calls(self, worker: WorkerSlot, end: state.WorkerEnd, blame: Blame) -> None:
-        """For a worker whose process has ended."""
+        """Fail or queue again the calls of a worker whose process has ended."""
         calls = [*worker.calls.values(), *filter(None, [worker.awaiting_files])]
         suspects = [call for call in worker.calls.values() if call.id == end.running or not end.certain]
         for call in suspects:
@@ -176,12 +176,12 @@ class Scheduler:
         """Place the queue's calls: on idle workers, and then in turn on those with room."""
         while call := queue.first():
             # The latest to fall idle first, so that under a light load the rest stay idle and are given back.
-            workers = itertools.chain(reversed(self._idle), () if call.alone else self._roomy)
+            workers = itertools.chain(reversed(self._idle), () if call.alone else self._with_room)
             worker = next((worker for worker in workers if worker.queue.size.holds(queue.size)), None)
             if worker is None:
                 return
             self._place(worker, [queue.take()])
-            self._line_up(worker)
+            self._update_availability(worker)
 
     def _fill(self, worker: WorkerSlot) -> None:
         """The worker has become ready, or has fewer calls than it had."""
@@ -196,7 +196,7 @@ class Scheduler:
             while len(calls) < room and not calls[0].alone and (call := queue.first()) and not call.alone:
                 calls.append(queue.take())
             self._place(worker, calls)
-        self._line_up(worker)
+        self._update_availability(worker)
         if worker.is_idle:
             self._steal_for(worker)
 
@@ -219,15 +219,15 @@ class Scheduler:
                 return queue
         return None
 
-    def _line_up(self, worker: WorkerSlot) -> None:
-        """Put the worker at the back of the line that it belongs in, if any."""
+    def _update_availability(self, worker: WorkerSlot) -> None:
+        """List the worker last among the idle ones, or among those with room, if it is either."""
         self._idle.pop(worker, None)
-        self._roomy.pop(worker, None)
+        self._with_room.pop(worker, None)
         if worker.is_idle:
             self._idle[worker] = None
             worker.idle_since = self._clock()
         elif self._room(worker) > 0:
-            self._roomy[worker] = None
+            self._with_room[worker] = None
 
     def _place(self, worker: WorkerSlot, calls: list[CallRecord]) -> None:
         worker.stalled = calls[0].alone
@@ -272,13 +272,13 @@ class Scheduler:
         if ids:
             worker.recalling.update(ids)
             self.effects.append(state.Recall(worker.id, ids))
-        self._roomy.pop(worker, None)
+        self._with_room.pop(worker, None)
 
-    def _steal_for(self, idler: WorkerSlot) -> None:
+    def _steal_for(self, idle_worker: WorkerSlot) -> None:
         if len(self._calls) > 1:
             others = (worker for worker in self._workers.values() if not worker.recalling)
-            if len((busiest := max(others, key=lambda each: len(each.calls), default=idler)).calls) > 1:
-                self._recall(busiest, idler.queue.size)
+            if len((busiest := max(others, key=lambda each: len(each.calls), default=idle_worker)).calls) > 1:
+                self._recall(busiest, idle_worker.queue.size)
 
     def _take_back_from_slow_workers(self) -> None:
         for worker in self._workers.values():
@@ -301,7 +301,7 @@ class Scheduler:
     def _requeue(self, worker: WorkerSlot, calls: Iterable[CallRecord]) -> None:
         """Other workers get them first, since this one gave them up."""
         self._idle.pop(worker, None)
-        self._roomy.pop(worker, None)
+        self._with_room.pop(worker, None)
         for call in calls:
             if worker.running is call:
                 worker.running = None

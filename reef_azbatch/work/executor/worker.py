@@ -1,6 +1,6 @@
-"""The driver's end of one evaluator process: calls become packets, and packets become news of calls.
+"""The driver's end of one evaluator process: calls become packets, and packets become replies and updates.
 
-It decides nothing. Hold its runner's lock for every method but the channel's three.
+It decides nothing. Hold its runner's lock for every method but `on_data`, `on_recalled` and `on_closed`.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ LONGEST_HELD_CHARACTERS = 1 << 16
 
 
 class Worker:
-    """Its runner knows it by its container's id.
+    """One evaluator process. Its runner knows it by its container's id.
 
     Attributes:
         calls: Those that it has been sent and has not ended, in order, by ticket.
@@ -94,7 +94,7 @@ class Worker:
         self.channel.recall(tickets)
 
     def pass_on(self, work: Work) -> None:
-        """Tell a call that runs here what it has been sent and asked."""
+        """Send a running call its waiting messages, and any request to stop or suspend."""
         for message in work.outbox:
             self._put(Kind.MESSAGE, work.ticket, message)
         work.outbox = ()
@@ -128,8 +128,8 @@ class Worker:
         tail = outcome.stderr_tail.strip()
         if outcome.exit_code == EXIT_PYTHON_MISMATCH and self.running_at_end() is None:
             return PythonMismatch(tail)
-        said = f" The end of its stderr:\n{tail}" if tail else ""
-        return EvaluatorDied(f"{prefix}Evaluator {self.process.id} {outcome.message}.{said}")
+        stderr = f" The end of its stderr:\n{tail}" if tail else ""
+        return EvaluatorDied(f"{prefix}Evaluator {self.process.id} {outcome.message}.{stderr}")
 
     def on_data(self, data: bytes) -> None:
         if not (packets := self._decoder.feed(data)):
@@ -144,7 +144,7 @@ class Worker:
                     self.meter.calls += kind != Kind.SUSPENDED
                     self.meter.raised += kind == Kind.ERROR
             if replies:
-                self._rest_if_empty()
+                self._note_if_idle()
                 self._runner.on_replies(self, replies)
             self._runner.carry_out()
             if not self.calls:
@@ -159,7 +159,7 @@ class Worker:
             returned = {ids[ticket] for ticket in taken & ids.keys() if self.calls.pop(ticket, None)}
             for ticket in taken:
                 self._put(Kind.DROP, ticket)
-            self._rest_if_empty()
+            self._note_if_idle()
             self._runner.scheduler.recalled(self.id, ids.values(), returned)
             self._runner.carry_out()
 
@@ -183,9 +183,9 @@ class Worker:
         elif kind == Kind.CLOSE_ERROR:
             self.close_error = bytes(body)
         elif call := self.calls.get(ticket):  # Or it is from a thread that a finished call left running.
-            self._on_news(call, call.work, kind, body)
+            self._on_call_update(call, call.work, kind, body)
 
-    def _on_news(self, call: Call[Any], work: Work, kind: int, body: Body) -> None:
+    def _on_call_update(self, call: Call[Any], work: Work, kind: int, body: Body) -> None:
         if kind == Kind.TIMER_STARTED:
             self._deadline = time.monotonic() + work.needs.timeout
         elif kind == Kind.TIMER_STOPPED:
@@ -202,7 +202,7 @@ class Worker:
             work.inbox = Messages() if work.inbox is None else work.inbox
             work.inbox.append(body)
 
-    def _rest_if_empty(self) -> None:
+    def _note_if_idle(self) -> None:
         if not self.calls:
             self.meter.set(False)
 

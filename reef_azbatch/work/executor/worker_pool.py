@@ -163,7 +163,7 @@ class WorkerPool(CallRunner):
         except ReefError as error:
             self._close_error = error
         exit_hooks.unregister(self._at_exit)
-        # By now every worker's end is among the resolver's chores, and those add the last ones.
+        # By now every worker's end is among the resolver's actions, and those add the last ones.
         self.snapshots.clear()
         self.resolver.do(self.resolver.do, self._finished.set)
         self.resolver.do(self.resolver.close)

@@ -32,7 +32,7 @@ _known: dict[int, Names] = {}
 
 
 def names_in(code: CodeType) -> Names:
-    """Those of the functions inside it too."""
+    """The names in this code and in the functions inside it."""
     if (names := _known.get(id(code))) is None:
         names = _known[id(code)] = _read(code)
         finalize(code, _known.pop, id(code)).atexit = False

@@ -46,7 +46,7 @@ class Holder:
         return script.holder, (self.step.value.number,)
 
     def variables(self) -> Iterable[Variable]:
-        """Those that are needed whenever this is."""
+        """The variables that a call needs whenever it needs this holder."""
         return ()
 
     def variable(self, name: str, read: Callable[[], Any], *, fixed: bool = False) -> Variable:
@@ -54,7 +54,7 @@ class Holder:
             self.known[name] = Variable(self.step.value, name, read, fixed=fixed)
         return self.known[name]
 
-    def _among(self, contents: Mapping[str, Any], names: Iterable[str]) -> list[Variable]:
+    def _variables_in(self, contents: Mapping[str, Any], names: Iterable[str]) -> list[Variable]:
         """A name that has never had a value here is a builtin, or the evaluator's own."""
         known = self.known
         return [
@@ -73,7 +73,7 @@ class Namespace(Holder):
         super().__init__(contents, Pickled(Invocation(script.make_namespace, self.is_script, facts), holders))
 
     def globals(self, names: Iterable[str]) -> list[Variable]:
-        return self._among(self.source, names)
+        return self._variables_in(self.source, names)
 
     def binding_of(self, definition: Any) -> list[Variable]:
         """A call's own `pickle` and `multiprocessing` look for the script's definitions by name."""
@@ -113,7 +113,7 @@ class Function(Holder):
             if getattr(function, name):
                 self.variable(name, functools.partial(getattr, function, name))
         if function.__dict__:
-            self._among(function.__dict__, list(function.__dict__))
+            self._variables_in(function.__dict__, list(function.__dict__))
         if submodules := tuple(module for module in named_modules(function) if "." in module.__name__):
             held = self._submodules
             held[0] = held[0] if submodules == held[0] else submodules

@@ -69,7 +69,7 @@ class Place:
             read = functools.partial(vars(self.source).get, name, ABSENT)
             self.changed[name] = Variable(self.holder.step.value, name if rebound else INSIDE + name, read)
 
-    def instead_of(self, variable: Variable, error: Exception) -> Variable | None:
+    def fallback_for(self, variable: Variable, error: Exception) -> Variable | None:
         """It cannot be pickled. Of a dictionary or an object of the user's, the entries that can are sent."""
         name = variable.name.removeprefix(INSIDE)
         content = variable.read()
@@ -117,7 +117,7 @@ class ModuleState:
         self._read: object = None  # The modules and the script, as they were when last read.
 
     def changed(self, code: Iterable[Any]) -> Iterator[tuple[Place, Variable]]:
-        """In the modules that these functions, classes and modules lead to."""
+        """The changed variables of every module that these functions, classes and modules lead to."""
         names = list(dict.fromkeys(name for item in code for name in self._modules_of(item)))
         if names:
             self._read_script()
@@ -181,7 +181,7 @@ class ModuleState:
                 self._follow(write)
 
     def _follow(self, write: Write) -> None:
-        """Down the path for as long as it leads through the user's modules and their classes."""
+        """Watch what the script writes to, if its path leads through the user's modules and classes."""
         path = write.path
         source: Any = sys.modules.get(path[0])
         for depth, name in enumerate(path[1:], start=2):

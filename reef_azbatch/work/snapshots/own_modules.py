@@ -103,7 +103,7 @@ def find_source(name: str) -> Source | None:
 
 
 def _spec_of(module: Any) -> ModuleSpec | None:
-    """Without waking a module that loads lazily."""
+    """Reads the spec without making a lazy module load."""
     with contextlib.suppress(AttributeError):
         if isinstance(spec := object.__getattribute__(module, "__dict__").get("__spec__"), ModuleSpec):
             return spec
@@ -134,7 +134,7 @@ def _is_installed(path: str) -> bool:
 
 @functools.cache
 def _holds_own_modules(folder: str) -> bool:
-    """Not so a folder that `pip install --target` has filled, unless the script is there too."""
+    """A folder that `pip install --target` has filled holds none, unless the script is there too."""
     if _is_installed(folder):
         return False
     return folder in ("", *sys.path[:1]) or not any(Path(folder).glob("*.dist-info"))

@@ -18,7 +18,7 @@ from reef_azbatch.protocol.calls import PICKLE_PROTOCOL
 from reef_azbatch.protocol.values import PLAIN_TYPES, flat
 
 # Bytes or an array this large are a chunk by themselves, so that a change beside them does not resend them.
-LONE_BYTES = 256 << 10
+OWN_CHUNK_BYTES = 256 << 10
 _UNSHARED = {*PLAIN_TYPES, tuple, frozenset, pickle.PickleBuffer}
 # Shared by all evaluators, since a call can be resumed in any.
 _numbers = itertools.count(1)
@@ -91,7 +91,7 @@ class _Pieces:
         self._small: list[Any] = []
 
     def write(self, data: Any) -> None:
-        if len(data := flat(data)) < LONE_BYTES:
+        if len(data := flat(data)) < OWN_CHUNK_BYTES:
             self._small.append(data)
         else:
             self.flush()

@@ -20,7 +20,7 @@ from reef_azbatch.work.snapshots.module_state import ModuleState
 from reef_azbatch.work.snapshots.own_modules import OwnModules
 from reef_azbatch.work.snapshots.pickles import Chunk, Numbered, Pickled, Pickler
 from reef_azbatch.work.snapshots.variables import ABSENT, Comparison, Step, Variable, is_plain_builtin
-from reef_azbatch.work.snapshots.walk import Bindings, Walk, bindings_of, still_hold
+from reef_azbatch.work.snapshots.walk import Bindings, Walk, are_unchanged, bindings_of
 
 # Closures and callable objects that were used lately stay on the evaluators: always the last few, and more
 # within these limits. The script's globals and classes stay for good.
@@ -103,7 +103,7 @@ class Snapshots:
             arguments, holders, imported = self._pickle_arguments(args, kwargs)
             if not holders and not imported and (known := self._constant.get(id(function))):
                 bindings, snapshot = known
-                if bindings is not None and still_hold(bindings):
+                if bindings is not None and are_unchanged(bindings):
                     return snapshot, arguments
             return self._snapshot(function, holders, imported), arguments
 
@@ -246,7 +246,7 @@ class Snapshots:
         """A large global that the user has deleted must not live on because no later call reads it."""
         self._large.update(variable for variable in used if variable.size > MIB)
         for variable in [variable for variable in self._large if variable.read() is not variable.content]:
-            variable.let_go()
+            variable.forget_content()
             self._large.discard(variable)
 
 

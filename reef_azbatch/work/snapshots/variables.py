@@ -30,14 +30,14 @@ Objects = dict[int, tuple[int, Any]]
 
 @dataclass(eq=False)
 class Value(Numbered):
-    """With no chunks, the variable has been deleted."""
+    """One pickled content of a variable. With no chunks, the variable has been deleted."""
 
     chunks: tuple[Chunk, ...]
     links: tuple[Value, ...] = ()
 
 
 class Step(NamedTuple):
-    """As in a `Recipe`."""
+    """One step of a `Recipe`, with values in place of their numbers."""
 
     holder: Value | None
     name: str
@@ -73,14 +73,14 @@ class Variable:
         self.frozen = False  # It cannot change unless it is rebound.
         self.digests: list[bytes] = []  # Of the content pickled by itself.
         self.size = 0
-        self.let_go()
+        self.forget_content()
 
     def read_again(self) -> None:
         self.content = _UNREAD
         self.objects: Objects = {}  # Those that it owns.
         self.borrowed: Borrowed = {}
 
-    def let_go(self) -> None:
+    def forget_content(self) -> None:
         """Keep nothing of a content that the user has dropped."""
         self.read_again()
         self._keep(Stored(Value(())), None)
@@ -185,7 +185,7 @@ def is_plain_builtin(value: Any) -> bool:
 
 
 def _with_identity(keys: Iterable[int], objects: Objects, catalogue: Catalogue) -> set[int]:
-    """Those for which it matters that there is one and not two. Unrelated values share many others."""
+    """The objects that must be shared and not copied. Unrelated values share many others."""
     found = {key for key in keys if _has_identity(objects[key][1], catalogue)}
     if found:  # Each pandas table holds a list that belongs to its class.
         classes = [item for _, item in objects.values() if issubclass(type(item), type)]

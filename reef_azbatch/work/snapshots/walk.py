@@ -69,7 +69,7 @@ class Walk:
                 self._set(variable)
 
     def bytes_in_functions(self) -> int:
-        """Of closures and defaults, which no namespace keeps."""
+        """The size of the closures and defaults, which no namespace keeps."""
         holders = (holder for holder in self._made if type(holder) in (Cell, Function))
         return sum(variable.size for holder in holders for variable in holder.known.values())
 
@@ -103,7 +103,7 @@ class Walk:
             if not self._take(variable):
                 return
         except Exception as error:
-            if smaller := place.instead_of(variable, error):
+            if smaller := place.fallback_for(variable, error):
                 self._set_in_module(place, smaller)
             return
         self.visit(place.holder)
@@ -161,7 +161,7 @@ def bindings_of(root: Any, own: Modules) -> Bindings | None:
     return found
 
 
-def still_hold(bindings: Bindings) -> bool:
+def are_unchanged(bindings: Bindings) -> bool:
     for function, names, then in bindings:
         now = _bound(function, names)
         if len(now) != len(then) or not all(map(operator.is_, now, then)):
