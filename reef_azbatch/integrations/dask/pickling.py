@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import cloudpickle
-from dask import Expr
+from dask import Expr  # type: ignore[attr-defined]
 from dask.task_spec import Task
 from dask.typing import Key
 from distributed.protocol.serialize import pickle_dumps, pickle_loads, register_serialization_family
