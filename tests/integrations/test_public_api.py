@@ -8,6 +8,7 @@ import reef_azbatch
 SHARED = {
     "reef_azbatch.protocol.exceptions",
     "reef_azbatch.protocol.generators",
+    "reef_azbatch.work.retry",
 }
 
 
