@@ -23,7 +23,7 @@ except ModuleNotFoundError as error:
 
 from reef_azbatch import BadInput, JobEnded, ResourceManager, Settings, SettingsError
 from reef_azbatch.integrations.dask.launch import Launcher, for_dask, nanny_environment
-from reef_azbatch.integrations.dask.pickling import mended_pickling
+from reef_azbatch.integrations.dask.pickling import patched_pickling
 from reef_azbatch.integrations.dask.scheduler import BatchScheduler
 from reef_azbatch.integrations.dask.workers import CHECK_SECONDS, Workers
 from reef_azbatch.units import parse_count, parse_size
@@ -166,7 +166,7 @@ class BatchCluster(Cluster):
         """How many workers each total that is given amounts to."""
         counts: list[float] = [] if jobs is None else [_check_count(jobs)]
         if cores is not None:
-            counts.append(parse_count(cores, "cores", least=0) / parse_count(self._size["cores"], "cores"))
+            counts.append(parse_count(cores, "cores", least=0) / self._size["cores"])
         if memory == 0:
             counts.append(0)
         elif memory is not None:
@@ -205,7 +205,7 @@ class BatchCluster(Cluster):
         self.status = Status.starting
         if self._silence_logs is not None:
             self._undo.enter_context(silence_logging_cmgr(self._silence_logs))
-        self._undo.enter_context(mended_pickling())
+        self._undo.enter_context(patched_pickling())
         manager = await self._undo.enter_async_context(self.manager)
         manager.capacity(**self._size)  # Refuses a size that no node could hold.
         if manager.settings.pool_id and not manager.network.inter_node:
@@ -278,9 +278,7 @@ class BatchCluster(Cluster):
 
 
 def _check_count(count: object) -> int:
-    if isinstance(count, bool) or not isinstance(count, int) or count < 0:
-        raise BadInput(f"The number of workers must be a whole number, 0 or more, not {count!r}.")
-    return count
+    return parse_count(count, "The number of workers", least=0)
 
 
 def _check_adaptive_options(adaptive: type[Adaptive], options: Mapping[str, Any]) -> None:

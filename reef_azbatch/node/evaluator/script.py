@@ -7,23 +7,50 @@ last value that the driver gave it, so what calls have done to it otherwise stay
 
 import contextlib
 import marshal
+import mmap
 import pickle
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import IO, Any
 
-from reef_azbatch.node.evaluator.chunks import Chunk
 from reef_azbatch.node.evaluator.imports import DriverFinder
 from reef_azbatch.protocol import by_value, module_changes, values
-from reef_azbatch.protocol.calls import CACHE, IMPORT, MAKE, MEMBERS, SUBMODULES, Recipe
+from reef_azbatch.protocol.calls import CACHE, IMPORT, MAKE, MEMBERS, SUBMODULES, Body, Recipe
 
 _UNSHARED = (str, bytes, tuple)
+_ON_DISK_BYTES = 16 << 20
+
+
+class Chunk:
+    """A piece of a pickle, kept so that the driver need not send it again.
+
+    A large one moves to disk once it has been read, or each large global would be in memory twice.
+    """
+
+    def __init__(self, data: Body) -> None:
+        self._data = data
+        self._file: IO[bytes] | None = None
+
+    def read(self) -> Body:
+        if self._file:
+            return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+        data = self._data
+        if len(data) >= _ON_DISK_BYTES:
+            import tempfile  # Slow to import, and seldom needed.
+
+            with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+                file = on_failure.enter_context(tempfile.TemporaryFile())
+                file.write(data)
+                file.flush()
+                weakref.finalize(self, on_failure.pop_all().close)
+                self._file, self._data = file, b""
+        return data
 
 
 class _Value:
-    """With the objects in it, by their number in its pickle, for other values to link to."""
+    """A loaded value. Other values link to the objects in it by their number in its pickle."""
 
     def __init__(self, content: Any, objects: dict[int, Any], links: list["_Value"]) -> None:
         self.content, self.objects, self.links = content, objects, links
@@ -42,7 +69,7 @@ _holders: dict[int, _Holder] = {}
 class Snapshot:
     """It is carried out at its first call, where a failure has a future to go to."""
 
-    def __init__(self, number: int, pickled: by_value.Buffer, chunks: dict[int, Chunk]) -> None:
+    def __init__(self, number: int, pickled: Body, chunks: dict[int, Chunk]) -> None:
         self.number = number
         self.recipe: Recipe = pickle.loads(pickled)
         named = (self.recipe.modules, self.recipe.function, *(step[3] for step in self.recipe.steps))
@@ -57,7 +84,7 @@ class Script:
     def __init__(self, finder: DriverFinder) -> None:
         self._finder = finder
         self._modules: tuple[int, ...] = ()
-        self._in_force: Snapshot | None = None
+        self._applied: Snapshot | None = None
         self._values: weakref.WeakValueDictionary[int, _Value] = weakref.WeakValueDictionary()
         # Two numbers name one holder when a call that another evaluator began is resumed here.
         self._holders_by_id: weakref.WeakValueDictionary[int, _Holder] = weakref.WeakValueDictionary()
@@ -69,12 +96,12 @@ class Script:
         sys.modules.update(dict.fromkeys(by_value.SCRIPT_NAMES, script))
 
     def function_of(self, snapshot: Snapshot) -> Any:
-        if snapshot is not self._in_force:
-            self._in_force = None
+        if snapshot is not self._applied:
+            self._applied = None
             self._update_modules(snapshot)
             self._undo_later_changes(snapshot)
-            self._follow(snapshot)
-            self._in_force, snapshot.function = snapshot, None
+            self._apply(snapshot)
+            self._applied, snapshot.function = snapshot, None
         if not snapshot.recipe.keep:
             return snapshot.read(snapshot.recipe.function).load()
         if snapshot.function is None:
@@ -98,7 +125,7 @@ class Script:
                 del self._originals[holder, name]
                 holder.given.pop(name, None)
 
-    def _follow(self, snapshot: Snapshot) -> None:
+    def _apply(self, snapshot: Snapshot) -> None:
         loaded: dict[int, _Value] = {}
         for target, name, number, chunks, links in snapshot.recipe.steps:
             if name in (MAKE, IMPORT):
@@ -116,9 +143,8 @@ class Script:
                 if holder.is_imported and name not in holder.given and name in vars(holder.content):
                     self._originals[holder, name] = number, vars(holder.content)[name]
                 if chunks:
-                    (module_changes.change if holder.is_imported else _set)(
-                        holder.content, name, value.content
-                    )
+                    assign = module_changes.change if holder.is_imported else _set
+                    assign(holder.content, name, value.content)
                 else:
                     with contextlib.suppress(AttributeError):
                         delattr(holder.content, name)
@@ -129,8 +155,8 @@ def forget(number: int) -> None:
     _holders.pop(number, None)
 
 
-def load_in_script(pickled: by_value.Buffer) -> Any:
-    """For a pickle that stands by itself, and so brings its own copy of the script's definitions."""
+def load_in_script(pickled: Body) -> Any:
+    """Load a pickle that stands by itself, and so brings its own copy of the script's definitions."""
     return by_value.load_reply(pickled, vars(sys.modules["__main__"]))
 
 

@@ -1,6 +1,6 @@
-"""The driver's end of one evaluator process: calls become packets, and packets become news of calls.
+"""The driver's end of one evaluator process: calls become packets, and packets become replies and updates.
 
-It decides nothing. Hold its runner's lock for every method but the channel's three.
+It decides nothing. Hold its runner's lock for every method but `on_data`, `on_recalled` and `on_closed`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from reef_azbatch.core.notices import EndReason, Exit
+from reef_azbatch.core.notices import Exit
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.link.channel import Channel
@@ -22,9 +22,8 @@ from reef_azbatch.errors import EvaluatorDied, PythonMismatch, ReefError
 from reef_azbatch.journal.meter import Meter
 from reef_azbatch.protocol.calls import EXIT_PYTHON_MISMATCH, WORK, Body, Decoder, Kind, header
 from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
-from reef_azbatch.work.executor.call import Call, CallMessage, CallProgress, Work
-from reef_azbatch.work.executor.messages import Messages
-from reef_azbatch.work.snapshots.deliveries import Deliveries
+from reef_azbatch.work.executor.call import Call, CallMessage, CallProgress, Messages, Work
+from reef_azbatch.work.snapshots.snapshots import Deliveries
 
 if TYPE_CHECKING:
     from reef_azbatch.work.executor.runner import CallRunner
@@ -41,7 +40,7 @@ LONGEST_HELD_CHARACTERS = 1 << 16
 
 
 class Worker:
-    """Its runner knows it by its container's id.
+    """One evaluator process. Its runner knows it by its container's id.
 
     Attributes:
         calls: Those that it has been sent and has not ended, in order, by ticket.
@@ -95,7 +94,7 @@ class Worker:
         self.channel.recall(tickets)
 
     def pass_on(self, work: Work) -> None:
-        """Tell a call that runs here what it has been sent and asked."""
+        """Send a running call its waiting messages, and any request to stop or suspend."""
         for message in work.outbox:
             self._put(Kind.MESSAGE, work.ticket, message)
         work.outbox = ()
@@ -129,8 +128,8 @@ class Worker:
         tail = outcome.stderr_tail.strip()
         if outcome.exit_code == EXIT_PYTHON_MISMATCH and self.running_at_end() is None:
             return PythonMismatch(tail)
-        said = f" The end of its stderr:\n{tail}" if tail else ""
-        return EvaluatorDied(f"{prefix}Evaluator {self.process.id} {outcome.message}.{said}")
+        stderr = f" The end of its stderr:\n{tail}" if tail else ""
+        return EvaluatorDied(f"{prefix}Evaluator {self.process.id} {outcome.message}.{stderr}")
 
     def on_data(self, data: bytes) -> None:
         if not (packets := self._decoder.feed(data)):
@@ -145,7 +144,7 @@ class Worker:
                     self.meter.calls += kind != Kind.SUSPENDED
                     self.meter.raised += kind == Kind.ERROR
             if replies:
-                self._rest_if_empty()
+                self._note_if_idle()
                 self._runner.on_replies(self, replies)
             self._runner.carry_out()
             if not self.calls:
@@ -160,7 +159,7 @@ class Worker:
             returned = {ids[ticket] for ticket in taken & ids.keys() if self.calls.pop(ticket, None)}
             for ticket in taken:
                 self._put(Kind.DROP, ticket)
-            self._rest_if_empty()
+            self._note_if_idle()
             self._runner.scheduler.recalled(self.id, ids.values(), returned)
             self._runner.carry_out()
 
@@ -184,9 +183,9 @@ class Worker:
         elif kind == Kind.CLOSE_ERROR:
             self.close_error = bytes(body)
         elif call := self.calls.get(ticket):  # Or it is from a thread that a finished call left running.
-            self._on_news(call, call.work, kind, body)
+            self._on_call_update(call, call.work, kind, body)
 
-    def _on_news(self, call: Call[Any], work: Work, kind: int, body: Body) -> None:
+    def _on_call_update(self, call: Call[Any], work: Work, kind: int, body: Body) -> None:
         if kind == Kind.TIMER_STARTED:
             self._deadline = time.monotonic() + work.needs.timeout
         elif kind == Kind.TIMER_STOPPED:
@@ -203,7 +202,7 @@ class Worker:
             work.inbox = Messages() if work.inbox is None else work.inbox
             work.inbox.append(body)
 
-    def _rest_if_empty(self) -> None:
+    def _note_if_idle(self) -> None:
         if not self.calls:
             self.meter.set(False)
 
@@ -213,11 +212,9 @@ class Worker:
             self.channel.send(bytes(body))
 
 
-def was_stopped(outcome: Exit | ReefError) -> bool:
-    return isinstance(outcome, Exit) and outcome.reason is EndReason.STOPPED
-
-
 class Printer:
+    """Prints a worker's output in whole lines, so that the lines of several workers do not mix."""
+
     def __init__(self) -> None:
         self._decoders = {
             name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")
@@ -227,9 +224,8 @@ class Printer:
     def __call__(self, output: Output) -> None:
         text = self._held[output.stream] + self._decoders[output.stream].decode(output.data)
         # A carriage return ends a line too, so that progress bars move.
-        end = (
-            len(text) if len(text) > LONGEST_HELD_CHARACTERS else max(text.rfind("\n"), text.rfind("\r")) + 1
-        )
+        line_end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        end = len(text) if len(text) > LONGEST_HELD_CHARACTERS else line_end
         self._held[output.stream] = text[end:]
         _write(output.stream, text[:end])
 

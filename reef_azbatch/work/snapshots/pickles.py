@@ -7,6 +7,7 @@ import itertools
 import pickle
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -17,28 +18,23 @@ from reef_azbatch.protocol.calls import PICKLE_PROTOCOL
 from reef_azbatch.protocol.values import PLAIN_TYPES, flat
 
 # Bytes or an array this large are a chunk by themselves, so that a change beside them does not resend them.
-LONE_BYTES = 256 << 10
+OWN_CHUNK_BYTES = 256 << 10
 _UNSHARED = {*PLAIN_TYPES, tuple, frozenset, pickle.PickleBuffer}
 # Shared by all evaluators, since a call can be resumed in any.
 _numbers = itertools.count(1)
 _chunks: weakref.WeakValueDictionary[bytes, Chunk] = weakref.WeakValueDictionary()
 
 
+@dataclass(eq=False)
 class Numbered:
     """Something that evaluators keep for as long as the driver does."""
 
-    __slots__ = ("__weakref__", "number")
-
-    def __init__(self) -> None:
-        self.number = next(_numbers)
+    number: int = field(init=False, default_factory=_numbers.__next__)
 
 
+@dataclass(eq=False)
 class Chunk(Numbered):
-    __slots__ = ("data",)
-
-    def __init__(self, data: bytes) -> None:
-        super().__init__()
-        self.data = data
+    data: bytes = field(repr=False)
 
 
 class Invocation:
@@ -95,7 +91,7 @@ class _Pieces:
         self._small: list[Any] = []
 
     def write(self, data: Any) -> None:
-        if len(data := flat(data)) < LONE_BYTES:
+        if len(data := flat(data)) < OWN_CHUNK_BYTES:
             self._small.append(data)
         else:
             self.flush()

@@ -1,4 +1,4 @@
-"""Takes the snapshots of one executor or evaluator."""
+"""Takes the snapshots of one executor or evaluator, and sends each worker the parts that it lacks."""
 
 from __future__ import annotations
 
@@ -6,46 +6,34 @@ import pickle
 import sys
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
 from reef_azbatch.protocol import by_value, values
-from reef_azbatch.protocol.calls import IMPORT, MAKE, PICKLE_PROTOCOL, Modules, Recipe
+from reef_azbatch.protocol.calls import IMPORT, MAKE, PICKLE_PROTOCOL, Kind, Modules, Recipe
 from reef_azbatch.units import MIB
-from reef_azbatch.work.snapshots.constant_functions import Bindings, bindings_of, still_hold
 from reef_azbatch.work.snapshots.holders import CachedFunction, Cell, Class, Function, Holder, Namespace
 from reef_azbatch.work.snapshots.module_state import ModuleState
 from reef_azbatch.work.snapshots.own_modules import OwnModules
 from reef_azbatch.work.snapshots.pickles import Chunk, Numbered, Pickled, Pickler
 from reef_azbatch.work.snapshots.variables import ABSENT, Comparison, Step, Variable, is_plain_builtin
-from reef_azbatch.work.snapshots.walk import Walk
+from reef_azbatch.work.snapshots.walk import Bindings, Walk, are_unchanged, bindings_of
 
 # Closures and callable objects that were used lately stay on the evaluators: always the last few, and more
 # within these limits. The script's globals and classes stay for good.
 RECENT_LEAST, RECENT_MOST, RECENT_BYTES = 3, 64, 256 * MIB
 
 
+@dataclass(eq=False)
 class Snapshot(Numbered):
-    __slots__ = ("function", "keep", "modules", "sources", "steps")
-
-    def __init__(
-        self,
-        sources: OwnModules,
-        modules: tuple[Chunk, ...],
-        steps: list[Step],
-        function: tuple[Chunk, ...],
-        keep: bool,
-    ) -> None:
-        super().__init__()
-        self.sources, self.modules, self.steps, self.function, self.keep = (
-            sources,
-            modules,
-            steps,
-            function,
-            keep,
-        )
+    sources: OwnModules
+    modules: tuple[Chunk, ...]
+    steps: list[Step]
+    function: tuple[Chunk, ...]
+    keep: bool
 
     def needs(self) -> Iterable[Numbered]:
         """The chunks that an evaluator must have, and the holders that it will make."""
@@ -115,7 +103,7 @@ class Snapshots:
             arguments, holders, imported = self._pickle_arguments(args, kwargs)
             if not holders and not imported and (known := self._constant.get(id(function))):
                 bindings, snapshot = known
-                if bindings is not None and still_hold(bindings):
+                if bindings is not None and are_unchanged(bindings):
                     return snapshot, arguments
             return self._snapshot(function, holders, imported), arguments
 
@@ -133,8 +121,7 @@ class Snapshots:
                     if len(extended) == RECENT_MOST:
                         extended.clear()
                     steps = self._walk(holders, imported, base.steps).steps
-                    snapshot = Snapshot(base.sources, base.modules, steps, base.function, base.keep)
-                    extended[key] = snapshot, imported
+                    extended[key] = replace(base, steps=steps), imported
                 return extended[key][0], arguments
 
         return capture
@@ -221,11 +208,8 @@ class Snapshots:
         # An evaluator takes an older number to mean that the call came before that change.
         snapshot = recent.snapshot if recent and recent.snapshot.number > self._changed_module_at else None
         modules = self._listing[1]
-        if snapshot and (snapshot.steps, snapshot.modules, snapshot.function) == (
-            walk.steps,
-            modules,
-            target.chunks,
-        ):
+        contents = walk.steps, modules, target.chunks
+        if snapshot and (snapshot.steps, snapshot.modules, snapshot.function) == contents:
             self._recent.move_to_end(key)
             if keep and not holders and not imported and id(function) not in self._constant:
                 self._constant[id(function)] = bindings_of(function, self._modules.listing), snapshot
@@ -262,9 +246,45 @@ class Snapshots:
         """A large global that the user has deleted must not live on because no later call reads it."""
         self._large.update(variable for variable in used if variable.size > MIB)
         for variable in [variable for variable in self._large if variable.read() is not variable.content]:
-            variable.let_go()
+            variable.forget_content()
             self._large.discard(variable)
 
 
 def _numbers(items: Iterable[Numbered]) -> tuple[int, ...]:
     return tuple([item.number for item in items])
+
+
+class Deliveries:
+    """What one evaluator has been sent. It keeps each thing until nothing in the driver refers to it."""
+
+    def __init__(self, put: Callable[[Kind, int, bytes], None]) -> None:
+        self._put = put
+        self._held: dict[int, weakref.ref[Numbered]] = {}
+        self._dropped: deque[int] = deque()  # Filled by the collector, on any thread.
+        self._sources = OwnModules()
+
+    def send(self, snapshot: Snapshot) -> int:
+        """Send what the evaluator lacks of it, and return its number."""
+        if snapshot.number not in self._held:
+            self.forget_dropped()
+            for item in snapshot.needs():
+                if item.number not in self._held:
+                    self._hold(item)
+                    if isinstance(item, Chunk):
+                        self._put(Kind.CHUNK, item.number, item.data)
+            self._hold(snapshot)
+            self._put(Kind.SNAPSHOT, snapshot.number, snapshot.recipe())
+            self._sources = snapshot.sources
+        return snapshot.number
+
+    def forget_dropped(self) -> None:
+        while self._dropped:
+            del self._held[number := self._dropped.popleft()]
+            self._put(Kind.FORGET, number, b"")
+
+    def find_module(self, question: bytes) -> bytes:
+        return self._sources.answer(question)
+
+    def _hold(self, item: Numbered) -> None:
+        number, note = item.number, self._dropped.append
+        self._held[number] = weakref.ref(item, lambda _: note(number))
