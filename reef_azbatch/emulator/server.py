@@ -111,10 +111,12 @@ async def _running(
 
         context, ca_file, plain_listener = None, None, listener
         if tls:
-            from reef_azbatch.emulator.certificates import server_context
+            import trustme  # Slow to import.
 
             ca_file = str(root / "ca.pem")
-            context = server_context(Path(ca_file))
+            authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.cert_pem.write_to_path(ca_file)
+            authority.issue_cert("127.0.0.1", "localhost").configure_cert(context)
             plain_listener = stack.enter_context(_listen(0))  # A node's metadata service is always http.
         scheme = "https" if tls else "http"
         endpoint = f"{scheme}://127.0.0.1:{listener.getsockname()[1]}"
