@@ -1,6 +1,5 @@
 """Many files in one blob: a plain tar of regular files and folders, in both directions."""
 
-import hashlib
 import io
 import os
 import shutil
@@ -65,6 +64,8 @@ def pack(members: Iterable[tuple[str, Path | bytes]], into: IO[bytes], *, missin
 def measure(content: IO[bytes]) -> tuple[int, str]:
     """The size and SHA-256 of a whole file, which is left at its start."""
     content.seek(0)
+    import hashlib  # It loads OpenSSL, and a shim imports this module.
+
     digest = hashlib.sha256()
     while block := content.read(1 << 20):
         digest.update(block)

@@ -213,3 +213,13 @@ def test_containers_on_a_node_get_gpus_of_their_own(new_driver):
     waiting = new_driver().start_shim(GPUS=2, NODE_GPUS=3)
     first.shim.kill()
     assert sorted(waiting.online().greetings[0].gpus) == [*first.greetings[0].gpus, 2]
+
+
+def test_a_shim_starts_without_openssl():
+    program = "import sys, reef_azbatch.node.main, reef_azbatch.node.shim; print(*sys.modules)"
+
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
+
+    assert {"_ssl", "_hashlib"} & set(loaded.split()) == set()

@@ -1,6 +1,5 @@
 """What the driver tells a task to build and run. Batch shows it, so the user's text stays in blobs."""
 
-import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -29,6 +28,8 @@ def read_sealed(values: dict[str, Any]) -> dict[str, Any]:
 
 def apply_key(key: str, data: bytes) -> bytes:
     """Encrypt or decrypt. A bare node has only the standard library, whose one key stream is SHAKE."""
+    import hashlib  # It loads OpenSSL, and a shim imports this module.
+
     stream = hashlib.shake_256(bytes.fromhex(key)).digest(len(data))
     return (int.from_bytes(data, "big") ^ int.from_bytes(stream, "big")).to_bytes(len(data), "big")
 
