@@ -25,7 +25,7 @@ _BUILDER = (
     "__init__.py",
     "node/__init__.py",
     "node/bootstrap/*.py",
-    "node/cache_entry.py",
+    "node/system/cache_entry.py",
     "node/system/guardian.py",
     "node/system/locks.py",
     "protocol/__init__.py",

@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 
 from reef_azbatch.node.bootstrap.plan import BootstrapFailed
-from reef_azbatch.node.cache_entry import READY_FILE, acquire, by_last_use, evict
 from reef_azbatch.node.system import locks
+from reef_azbatch.node.system.cache_entry import READY_FILE, acquire, by_last_use, evict
 from reef_azbatch.node.system.guardian import remove_tree
 
 KEPT_UNUSED = 4  # Of each kind.

@@ -20,9 +20,9 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from reef_azbatch.node.cache_entry import LOCK_FILE, acquire, by_last_use, evict, pin
 from reef_azbatch.node.files.storage import Abandoned, Storage
 from reef_azbatch.node.system import locks, remove_tree
+from reef_azbatch.node.system.cache_entry import LOCK_FILE, acquire, by_last_use, evict, pin
 from reef_azbatch.node.system.messages import Explained
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol.shim_pb2 import Input

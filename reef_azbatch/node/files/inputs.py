@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from reef_azbatch.node.cache_entry import pin
 from reef_azbatch.node.files.cache import HardLinks, InputCache, written_to
 from reef_azbatch.node.files.storage import Storage
+from reef_azbatch.node.system.cache_entry import pin
 from reef_azbatch.node.system.messages import Explained, presentable
 from reef_azbatch.node.system.threads import Threads, finish_before_cancel
 from reef_azbatch.protocol.archive import UnsafeArchive

@@ -128,7 +128,8 @@ def work(point):
     return f"{MODEL} {CACHE['key']} {point.x} {late.word}"
 
 pool = Executor(1, initializer=load, initargs=["loaded"])
-pool.submit(work, helper.Point()).add_done_callback(lambda done: print(done.result()))
+# In one write, or the worker's line could come between the text and its line end.
+pool.submit(work, helper.Point()).add_done_callback(lambda done: print(done.result() + "\\n", end=""))
 """)
 
     done = subprocess.run([sys.executable, "app/main.py"], capture_output=True, text=True, timeout=PATIENCE)
