@@ -45,6 +45,21 @@ def test_an_item_that_breaks_its_nodes_fails_alone_with_the_cause(batch_emulator
     assert sorted(path.name for path in Path("out/done").iterdir()) == ["1", "3"]
 
 
+def test_an_item_whose_nodes_break_before_it_is_seen_to_start_fails_too(batch_emulator):
+    Path("large").write_text("input")
+    command = [*CLI, "map", "--each", "large", "--results", "out", "cat"]
+    batch_emulator.throttle("get_blob", retry_after=60)  # Each node asks once, and then waits.
+
+    with child(command, env=variables(batch_emulator.settings)) as sweep:
+        for losses in range(4):
+            until(lambda: batch_emulator.faults_fired().get("throttle", 0) > losses)  # noqa: B023
+            [node] = [node["id"] for node in batch_emulator.nodes() if node["state"] == "running"]
+            batch_emulator.remove_node(node)
+        sweep.communicate(timeout=PATIENCE)
+
+    assert (sweep.returncode, [path.name for path in Path("out/failed").iterdir()]) == (1, ["1.4"])
+
+
 def test_a_call_that_breaks_its_nodes_fails_alone_with_the_cause(batch_emulator, tmp_path):
     def fill():
         import os

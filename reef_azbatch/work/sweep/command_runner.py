@@ -216,7 +216,8 @@ class CommandRunner:
             if (run := self._running.pop(process, None)) is None:
                 continue
             outcome = _outcome(run, process)(ok=False, message=f"Its container was lost. {lost.message}")
-            if self._finish(run, outcome, blame if run.started else Blame.NONE) and not self._ending:
+            # Even with no `Started`: its inputs may have filled the disk, or the loss overtaken the report.
+            if self._finish(run, outcome, blame) and not self._ending:
                 self._watcher.say(f"Item {run.item.number} will run again. {lost.message}")
 
     def _not_started(self, run: Try, error: BadInput | LaunchError) -> None:
