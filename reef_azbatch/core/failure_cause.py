@@ -10,32 +10,22 @@ from reef_azbatch.units import format_seconds
 
 def job_failure(state: State, job: JobView | None, task: TaskView | None) -> JobEnded | None:
     """The error that ends the whole job, if the job's state or this task's exit shows one."""
-    paused = f"This driver was paused for {format_seconds(state.last_pause)}"
-    kept = "Work that had finished is kept; the rest must run again under a new ResourceManager."
     if (
         task
         and task.state is TaskState.COMPLETED
         and task.exit_code == ShimExit.ORPHANED
         and _just_woke(state)
     ):
-        return DriverStalled(
-            f"{paused}, and its shims took it for dead after {format_seconds(state.rules.orphan_timeout)}. "
-            f"{kept} To allow longer pauses, raise the settings orphan_timeout and lease."
-        )
+        silence = format_seconds(state.rules.orphan_timeout)
+        return _stalled(state, f"and its shims took it for dead after {silence}")
     if job and job.pool_failure:
         return JobEnded(f"Batch refused the job's pool. {job.pool_failure}")
     if job is None or not job.is_over:
         return None
     if job.lease_expired and _just_woke(state):
-        return DriverStalled(
-            f"{paused}, so the job's lease ran out and Batch ended it. {kept} "
-            "To allow longer pauses, raise the settings lease and orphan_timeout."
-        )
+        return _stalled(state, "so the job's lease ran out and Batch ended it")
     if job.head_exited and _just_woke(state):
-        return DriverStalled(
-            f"{paused}, and the gateway took it for dead and ended the job. {kept} "
-            "To allow longer pauses, raise the settings orphan_timeout and lease."
-        )
+        return _stalled(state, "and the gateway took it for dead and ended the job")
     if job.head_exited:
         return JobEnded(f"The job ended because its gateway did. {job.head_error}".strip())
     if job.lease_expired:
@@ -47,6 +37,14 @@ def job_failure(state: State, job: JobView | None, task: TaskView | None) -> Job
         return JobEnded("The job was deleted from outside this driver.")
     return JobEnded(
         f"The job was terminated from outside this driver ({job.end_reason or 'no reason given'})."
+    )
+
+
+def _stalled(state: State, result: str) -> DriverStalled:
+    return DriverStalled(
+        f"This driver was paused for {format_seconds(state.last_pause)}, {result}. Work that had finished is "
+        "kept; the rest must run again under a new ResourceManager. To allow longer pauses, raise the "
+        "settings orphan_timeout and lease."
     )
 
 

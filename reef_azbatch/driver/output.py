@@ -31,8 +31,8 @@ class Output:
     data: bytes
 
 
-class _Store:
-    """A nameless temporary file, which goes with the last spool that is in it."""
+class Store:
+    """A nameless temporary file that only grows, and goes when nothing refers to it."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -66,14 +66,14 @@ def _close(file: IO[bytes]) -> None:
 
 
 # The shared file that is being filled, by process id, since a forked child must not write to its parent's.
-_shared_stores: weakref.WeakValueDictionary[int, _Store] = weakref.WeakValueDictionary()
+_shared_stores: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
 
 
-def _shared_store() -> _Store:
+def _shared_store() -> Store:
     store = _shared_stores.get(os.getpid())
     if store is None or store.size >= SHARED_STORE_BYTES:
         # Unbuffered, so that a write that fails on a full disk leaves the rest readable.
-        store = _shared_stores[os.getpid()] = _Store(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        store = _shared_stores[os.getpid()] = Store(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
     return store
 
 
@@ -92,7 +92,7 @@ class Spool:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._monitor = Monitor()
-        self._store = _Store(tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES))  # noqa: SIM115
+        self._store = Store(tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES))  # noqa: SIM115
         self._start = 0  # In the store.
         self._end = 0  # From that start.
         self._kept = 0

@@ -6,12 +6,12 @@ import asyncio
 import math
 import struct
 import tempfile
-import weakref
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from reef_azbatch.driver.events import Posted
+from reef_azbatch.driver.output import Store
 from reef_azbatch.errors import ReefError
 from reef_azbatch.protocol import by_value, values
 from reef_azbatch.protocol.calls import Body, Kind
@@ -42,38 +42,34 @@ class Messages:
     """A call's unread messages. A long queue moves to disk, since nobody may ever read it."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(4 * MIB, buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._start = self._end = 0
+        self._store: Store | None = None  # Only while it holds any.
+        self._start = 0
         self._failure = ""
 
     def __bool__(self) -> bool:
-        return self._start < self._end or bool(self._failure)
+        return bool(self._store or self._failure)
 
     def append(self, message: Body) -> None:
         if self._failure:
             return
         try:
-            self._file.seek(self._end)
-            rest = memoryview(_LENGTH.pack(len(message)) + message)
-            while rest:
-                rest = rest[self._file.write(rest) :]
-            self._end = self._file.tell()
+            store = self._store or Store(tempfile.SpooledTemporaryFile(4 * MIB, buffering=0))  # noqa: SIM115
+            store.append(_LENGTH.pack(len(message)) + message)
+            self._store = store
         except OSError as error:
             self._failure = str(error.strerror)
 
     def take(self) -> bytes:
-        if self._start == self._end:
+        if self._store is None:
             raise ReefError(
                 "The call's later messages were dropped, because the driver could not write to its "
                 f"temporary folder ({self._failure}). Read messages as they come, or free some space."
             )
-        self._file.seek(self._start)
-        message = self._file.read(*_LENGTH.unpack(self._file.read(_LENGTH.size)))
-        self._start = self._file.tell()
-        if self._start == self._end:
-            self._start = self._end = 0
-            self._file.truncate(0)
+        [length] = _LENGTH.unpack(self._store.read(self._start, _LENGTH.size))
+        message = self._store.read(self._start + _LENGTH.size, length)
+        self._start += _LENGTH.size + length
+        if self._start == self._store.size:
+            self._store, self._start = None, 0
         return message
 
 

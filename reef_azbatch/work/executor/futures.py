@@ -58,8 +58,9 @@ def show_cancelled(future: Future[Any]) -> None:
 
 
 class LightFuture(Future[T]):
-    # The waiters and the callbacks, which most futures never have.
-    _watchers: tuple[list[Any], list[Any]] | None = None
+    # Most futures never have either. `Future` holds the condition when it adds to them.
+    _waiter_list: list[Any] | None = None
+    _callback_list: list[Any] | None = None
 
     def __init__(self) -> None:
         self._condition: Any = _Condition()
@@ -68,27 +69,27 @@ class LightFuture(Future[T]):
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
-        return self._watched()[0]
+        refuse_in_fork()
+        self._waiter_list = self._waiter_list or []
+        return self._waiter_list
 
     @property
     def _done_callbacks(self) -> list[Any]:
-        return self._watched()[1]
+        refuse_in_fork()
+        self._callback_list = self._callback_list or []
+        return self._callback_list
 
     def set_result(self, result: T) -> None:
-        if not self.finish_unwatched(result):
+        if not self.finish_unless_called_back(result):
             super().set_result(result)
 
-    def finish_unwatched(self, result: T) -> bool:
-        """Set the result and return True, unless that could run a callback."""
+    def finish_unless_called_back(self, result: T) -> bool:
+        """Set the result and return True, unless that would run a callback."""
         with self._condition:
-            if self._watchers or self._state != "RUNNING":
+            if self._callback_list or self._state not in ("PENDING", "RUNNING"):
                 return False
             self._result, self._state = result, "FINISHED"
+            for waiter in self._waiter_list or ():
+                waiter.add_result(self)
             self._condition.notify_all()
             return True
-
-    def _watched(self) -> tuple[list[Any], list[Any]]:
-        refuse_in_fork()
-        with self._condition:
-            self._watchers = self._watchers or ([], [])
-            return self._watchers

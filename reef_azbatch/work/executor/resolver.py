@@ -34,13 +34,22 @@ class Resolver:
     def do(self, action: Callable[..., object], *arguments: Any) -> None:
         self._actions.put((action, arguments))
 
+    def resolve_now(self, call: Call[Any], result: Body) -> bool:
+        """End a future on this thread, unless that could run the user's code or change the order.
+
+        That takes a small pickle that names no class or function. Hold the runner's lock for both methods.
+        """
+        if self.unresolved or len(result) >= SMALL_BYTES or _NAME_OPCODES.search(result):
+            return False
+        try:
+            return call.finish_unless_called_back(pickle.loads(result))
+        except Exception:
+            return False  # The thread meets the same error, and fails the future with it.
+
     def resolve(self, call: Call[Any], outcome: Body | BaseException, *, failed: bool) -> None:
-        """End a future with a pickled result, a pickled failure or an exception. Hold its runner's lock."""
-        # A trip to the thread is needed only to keep the order, or to run the user's code.
-        if not self.unresolved and not failed and _finish_if_plain(call, outcome):
-            return
+        """End a future with a pickled result, a pickled failure or an exception."""
         self.unresolved.append(call)
-        self._actions.put((self._resolve_queued, (call, outcome, failed)))
+        self.do(self._resolve_queued, call, outcome, failed)
 
     def close(self) -> None:
         """The thread ends after the actions that it has."""
@@ -59,16 +68,6 @@ class Resolver:
             except BaseException:  # A callback may raise anything, and other futures still need this thread.
                 log.exception("A callback failed.")
             del item
-
-
-def _finish_if_plain(call: Call[Any], outcome: Body | BaseException) -> bool:
-    """End the future on this thread, if the result is a small pickle that names no class or function."""
-    if type(outcome) is not bytes or len(outcome) >= SMALL_BYTES or _NAME_OPCODES.search(outcome):
-        return False
-    try:
-        return call.finish_unwatched(pickle.loads(outcome))
-    except Exception:
-        return False  # The thread meets the same error, and fails the future with it.
 
 
 def _resolve(call: Call[Any], outcome: Body | BaseException, failed: bool) -> None:

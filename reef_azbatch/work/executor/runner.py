@@ -30,7 +30,8 @@ class CallRunner:
     """Inputs enter the scheduler one at a time, under `lock`, and each is followed by `carry_out`."""
 
     def __init__(self, scheduler: Scheduler, snapshots: Snapshots) -> None:
-        self.lock = threading.Condition()
+        self.lock = threading.RLock()
+        self._changed = threading.Condition(self.lock)
         self.scheduler = scheduler
         self.snapshots = snapshots
         self.resolver = Resolver()
@@ -65,7 +66,7 @@ class CallRunner:
             self._cancelling.update(ids)
             self.scheduler.cancel(ids)
             self.carry_out()
-            if not self.lock.wait_for(lambda: self._cancelling.isdisjoint(ids), RECALL_SECONDS):
+            if not self._changed.wait_for(lambda: self._cancelling.isdisjoint(ids), RECALL_SECONDS):
                 self.scheduler.stop_cancelling(ids)
                 self._cancelling.difference_update(ids)
         for call in calls:
@@ -86,7 +87,7 @@ class CallRunner:
     def receive(self, work: Work, timeout: float | None) -> bytes:
         refuse_in_fork()
         with self.lock:
-            if not self.lock.wait_for(lambda: work.inbox or work.ended, timeout):
+            if not self._changed.wait_for(lambda: work.inbox or work.ended, timeout):
                 raise TimeoutError(f"No message came within {timeout:g} s.")
             if not work.inbox:
                 raise EOFError("The call has ended.")
@@ -109,7 +110,12 @@ class CallRunner:
             work = call.work
             work.worker = None
             if kind == RESULT:
-                self.end(call, body)
+                if self.resolver.resolve_now(call, body):
+                    del self.calls[work.id]
+                    work.begun = work.ended = True
+                    self._cancelling.discard(work.id)
+                else:
+                    self.end(call, body)
                 # A failed call keeps these, so that it can be resumed.
                 work.snapshot, work.arguments, work.checkpoint = None, None, b""
             elif kind == Kind.SUSPENDED and work.instruction is None:
@@ -127,7 +133,7 @@ class CallRunner:
         effects = self.scheduler.effects
         while effects:
             self._carry_out(effects.popleft())
-        self.lock.notify_all()
+        self._changed.notify_all()
 
     def _carry_out(self, effect: state.Effect) -> None:
         match effect:

@@ -32,8 +32,8 @@ OVERRUN_SECONDS = 5.0
 NEVER_MADE = 2**64 - 1  # For a context whose maker was never sent.
 COMMAND = ("python", "-m", "reef_azbatch.node.evaluator", "{}.{}".format(*sys.version_info))
 # Plain numbers, since an enum's members are slow to look up.
-RESULT = int(Kind.RESULT)
-_ENDINGS = frozenset(map(int, (RESULT, Kind.ERROR, Kind.STOPPED, Kind.SUSPENDED, Kind.NO_CONTEXT)))
+RESULT, _ERROR, _SUSPENDED = int(Kind.RESULT), int(Kind.ERROR), int(Kind.SUSPENDED)
+_ENDINGS = frozenset((RESULT, _ERROR, _SUSPENDED, int(Kind.STOPPED), int(Kind.NO_CONTEXT)))
 
 Reply = tuple[Call[Any], int, Body]  # With the kind of packet that ended the call.
 LONGEST_HELD_CHARACTERS = 1 << 16
@@ -141,8 +141,8 @@ class Worker:
                     self._on_packet(kind, ticket, body)
                 elif call := self.calls.pop(ticket, None):
                     replies.append((call, kind, body))
-                    self.meter.calls += kind != Kind.SUSPENDED
-                    self.meter.raised += kind == Kind.ERROR
+                    self.meter.calls += kind != _SUSPENDED
+                    self.meter.raised += kind == _ERROR
             if replies:
                 self._note_if_idle()
                 self._runner.on_replies(self, replies)

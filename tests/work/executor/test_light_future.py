@@ -45,3 +45,15 @@ def test_callbacks_and_waiters_hear_of_a_result(running):
 
     assert list(finishing) == heard == [running]
     assert wait([running], 0).done == {running}
+
+
+def test_waiters_hear_of_a_result_at_once_but_a_callback_is_left_to_set_result():
+    waited, called_back, done = LightFuture(), LightFuture(), Future()
+    done.set_result(0)
+    called_back.add_done_callback(print)
+    finishing = as_completed([waited, done], 60)
+    assert next(finishing) is done
+
+    assert waited.finish_unless_called_back(1)
+    assert not called_back.finish_unless_called_back(1)
+    assert (list(finishing), called_back.done()) == ([waited], False)
