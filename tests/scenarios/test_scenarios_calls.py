@@ -83,6 +83,7 @@ def test_a_small_change_is_seen_beside_a_large_constant_which_is_sent_once(passe
         SMALL, BALLAST, LARGE = {"step": 0}, bytes(70_000), os.urandom(4 << 20)
         MIXED = {"step": 0, "ballast": os.urandom(4 << 20)}
         def step(data): return SMALL["step"], MIXED["step"], len(BALLAST + LARGE + data)
+        def plain(): return SMALL["step"], len(BALLAST)
         def count():
             from reef_azbatch.protocol.calls import Decoder
             feed, sys.sizes = Decoder.feed, []
@@ -91,6 +92,7 @@ def test_a_small_change_is_seen_beside_a_large_constant_which_is_sent_once(passe
             bound = functools.partial(step, os.urandom(4 << 20))
             for SMALL["step"] in range(5):
                 MIXED["step"] = SMALL["step"]
+                assert run(plain)[0] == SMALL["step"]
                 assert run(bound)[:2] == (SMALL["step"],) * 2
             assert 12 << 20 < run(lambda: sum(sys.sizes)) < 13 << 20
     """)

@@ -23,19 +23,21 @@ def test_a_stopped_driver_times_no_call_out(batch_emulator):
     code = """
         import time
         from reef_azbatch import Executor
-        with Executor(4) as pool:
-            work = lambda: print("running") or time.sleep(1)
-            futures = [pool.options(timeout=3).submit(work) for _ in range(16)]
-            print("errors", [future.exception() for future in futures if future.exception()])
+        with Executor(1) as pool:
+            # A result this large is still on its way when the driver wakes.
+            work = lambda: print("running") or time.sleep(1) or bytes(30 << 20)
+            print("error", pool.options(timeout=3).submit(work).exception())
     """
-    with script(code, batch_emulator.settings.replace(shim_timeout=4)) as driver:
-        for _ in range(8):
-            assert driver.stdout.readline() == "running\n"
+    with (
+        slow_link(0.2) as link,
+        script(code, batch_emulator.settings.replace(shim_timeout=4, **link)) as driver,
+    ):
+        assert driver.stdout.readline() == "running\n"
         driver.send_signal(signal.SIGSTOP)
         time.sleep(9)  # The fault itself.
         driver.send_signal(signal.SIGCONT)
 
-        assert [line for line in driver.stdout if line.startswith("errors")] == ["errors []\n"]
+        assert [line for line in driver.stdout if line.startswith("error")] == ["error None\n"]
 
 
 @pytest.mark.slow
