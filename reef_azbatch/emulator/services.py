@@ -7,7 +7,7 @@ from typing import Any
 
 from reef_azbatch.emulator.batch import bodies, wire
 from reef_azbatch.emulator.batch.admission import Admission
-from reef_azbatch.emulator.batch.images import DEFAULT_IMAGE, DOCKER_IMAGE, IMAGES, WINDOWS_IMAGE, image_name
+from reef_azbatch.emulator.batch.images import DEFAULT_IMAGE, DOCKER_IMAGE, IMAGES, WINDOWS_IMAGE
 from reef_azbatch.emulator.batch.jobs import Jobs
 from reef_azbatch.emulator.batch.operations import BATCH_OPERATIONS
 from reef_azbatch.emulator.batch.pools import Pools
@@ -22,7 +22,7 @@ from reef_azbatch.emulator.common.signing import BlobKeys, Entra
 from reef_azbatch.emulator.nodes.applications import Applications
 from reef_azbatch.emulator.nodes.endpoints import Endpoints
 from reef_azbatch.emulator.nodes.metadata import MetadataService
-from reef_azbatch.emulator.nodes.model import Job, Json, Node, Pool, State, Task
+from reef_azbatch.emulator.nodes.model import Json, Resource, State
 from reef_azbatch.emulator.nodes.processes import Processes
 from reef_azbatch.emulator.nodes.relay import Links
 from reef_azbatch.emulator.nodes.runs import Runner
@@ -68,9 +68,8 @@ class Services:
         self.batch = BatchRoutes(account, state, self.pools, self.jobs, admission, self.entra, self.faults)
         self.blob = BlobRoutes(account.storage_url, keys, self.entra, self.store)
 
-    def show(self, resource: Job | Pool | Node | Task) -> Json:
-        collection = {Job: wire.JOBS, Pool: wire.POOLS, Node: wire.NODES, Task: wire.TASKS}[type(resource)]
-        return collection.render(self.account.endpoint, resource)
+    def show(self, resource: Resource) -> Json:
+        return wire.COLLECTIONS[type(resource)].render(self.account.endpoint, resource)
 
     def create_pool(
         self, body: Json, *, inbound: dict[str, int] | None, identity: bool, windows: bool, docker: bool
@@ -103,9 +102,8 @@ class Services:
             setattr(self.state, name, value)
 
     def retire_image(self, name: str) -> None:
-        names = [image_name(image) for image in IMAGES]
-        if name not in names:
-            raise ValueError(f"There is no image {name}. Use one of: {', '.join(names)}.")
+        if name not in IMAGES:
+            raise ValueError(f"There is no image {name}. Use one of: {', '.join(IMAGES)}.")
         self.state.retired_images.add(name)
 
 

@@ -3,7 +3,7 @@
 import re
 
 from reef_azbatch.emulator.batch.autoscale import check_formula
-from reef_azbatch.emulator.batch.images import has_ended, listed_image
+from reef_azbatch.emulator.batch.images import has_ended, image_name, listed_image
 from reef_azbatch.emulator.common.errors import ServiceError, failure, invalid_property
 from reef_azbatch.emulator.nodes.applications import Applications
 from reef_azbatch.emulator.nodes.model import Json, State
@@ -31,7 +31,7 @@ class Admission:
         if not re.fullmatch(r"(standard|basic)_[a-z][\w-]*", spec["vmSize"]):
             raise invalid_property("vmSize", spec["vmSize"], "it is not the name of a VM size")
         machine = spec["virtualMachineConfiguration"]
-        image = listed_image(machine, self._state.retired_images)
+        image = listed_image(image_name(machine), self._state.retired_images)
         if has_ended(image):
             reason = f"Batch's support for the image ended on {image['batchSupportEndOfLife'][:10]}"
             raise invalid_property("imageReference", machine["imageReference"]["sku"], reason)

@@ -6,8 +6,10 @@ from reef_azbatch.emulator.batch.images import IMAGES, image_name
 from reef_azbatch.emulator.batch.network_bodies import NETWORK
 from reef_azbatch.emulator.common.checks import (
     Check,
+    Property,
     array,
     choice,
+    default,
     duration,
     flag,
     integer,
@@ -15,6 +17,7 @@ from reef_azbatch.emulator.common.checks import (
     missing,
     only,
     record,
+    required,
     text,
 )
 from reef_azbatch.emulator.common.errors import invalid_property
@@ -23,193 +26,142 @@ from reef_azbatch.emulator.common.times import FOREVER
 _ID = matching(r"[A-Za-z0-9_-]{1,64}", "an id is 1 to 64 letters, digits, hyphens and underscores")
 _NOT_BLANK = matching(r"\s*\S.*", "it cannot be blank")
 _RETRIES = integer(-1)
-_METADATA = array(record({"name": _NOT_BLANK, "value": text}, required=("name", "value")))
+_METADATA = array(record(name=required(_NOT_BLANK), value=required(text)))
 _VARIABLE_NAME = matching(r"[^=]+", "a variable's name cannot be empty or hold =")
-ENVIRONMENT = array(record({"name": _VARIABLE_NAME, "value": text}, required=("name",)))
-_AUTO_USER = record(
-    {"scope": choice("pool", "task"), "elevationLevel": choice("nonadmin", "admin")},
-    defaults={"scope": "pool", "elevationLevel": "nonadmin"},
-)
+ENVIRONMENT = array(record(name=required(_VARIABLE_NAME), value=text))
+_ELEVATION = default("nonadmin", choice("nonadmin", "admin"))
+_AUTO_USER = record(scope=default("pool", choice("pool", "task")), elevationLevel=_ELEVATION)
 _RESOURCE_FILE = record(
-    {
-        "httpUrl": text,
-        "filePath": matching(r"(?!/|(.*/)?\.\.(/|$)).+", "it must be a relative path with no .. in it"),
-        "fileMode": matching(r"[0-7]{3,4}", "it must be a mode in octal"),
-    },
-    required=("httpUrl", "filePath"),
+    httpUrl=required(text),
+    filePath=required(matching(r"(?!/|(.*/)?\.\.(/|$)).+", "it must be a relative path with no .. in it")),
+    fileMode=matching(r"[0-7]{3,4}", "it must be a mode in octal"),
 )
+_UPLOAD_CONDITION = choice("TaskSuccess", "TaskFailure", "TaskCompletion")
 _OUTPUT_FILE = record(
-    {
-        "filePattern": _NOT_BLANK,
-        "destination": record(
-            {"container": record({"containerUrl": text, "path": text}, required=("containerUrl",))},
-            required=("container",),
-        ),
-        "uploadOptions": record(
-            {"uploadCondition": choice("TaskSuccess", "TaskFailure", "TaskCompletion")},
-            required=("uploadCondition",),
-        ),
-    },
-    required=("filePattern", "destination", "uploadOptions"),
+    filePattern=required(_NOT_BLANK),
+    destination=required(record(container=required(record(containerUrl=required(text), path=text)))),
+    uploadOptions=required(record(uploadCondition=required(_UPLOAD_CONDITION))),
 )
 _REGISTRY = record(
-    {
-        "registryServer": text,
-        "username": text,
-        "password": text,
-        "identityReference": record({"resourceId": text}),
-    }
+    registryServer=text, username=text, password=text, identityReference=record(resourceId=text)
 )
 _CONTAINER_SETTINGS = record(
-    {
-        "imageName": _NOT_BLANK,
-        "containerRunOptions": text,
-        "registry": _REGISTRY,
-        "workingDirectory": only("taskWorkingDirectory"),
-    },
-    required=("imageName",),
+    imageName=required(_NOT_BLANK),
+    containerRunOptions=text,
+    registry=_REGISTRY,
+    workingDirectory=only("taskWorkingDirectory"),
 )
-_PACKAGES = array(record({"applicationId": _NOT_BLANK, "version": text}, required=("applicationId",)), 10)
+_PACKAGES = array(record(applicationId=required(_NOT_BLANK), version=text), 10)
 
 
 def _user_identity(name: str, value: Any) -> Any:
-    identity = record({"autoUser": _AUTO_USER, "username": _NOT_BLANK})(name, value)
+    identity = record(autoUser=_AUTO_USER, username=_NOT_BLANK)(name, value)
     if len(identity) > 1:
         raise invalid_property(name, identity["username"], "give username or autoUser, not both")
     return identity or {"autoUser": _AUTO_USER(name, {})}
 
 
-def _command(fields: dict[str, Check], defaults: dict[str, Any], *required: str) -> Check:
+def _command(**own_fields: Check | Property) -> Check:
     """Any kind of task."""
-    common = {
-        "commandLine": _NOT_BLANK,
-        "environmentSettings": ENVIRONMENT,
-        "resourceFiles": array(_RESOURCE_FILE),
-        "userIdentity": _user_identity,
-        "containerSettings": _CONTAINER_SETTINGS,
-    }
     return record(
-        common | fields, required=(*required, "commandLine"), defaults={"userIdentity": {}, **defaults}
+        **own_fields,
+        commandLine=required(_NOT_BLANK),
+        environmentSettings=ENVIRONMENT,
+        resourceFiles=array(_RESOURCE_FILE),
+        userIdentity=default({}, _user_identity),
+        containerSettings=_CONTAINER_SETTINGS,
     )
 
 
-# The retry count has no default here, because it is inherited from the job.
 _TASK_CONSTRAINTS = record(
-    {"maxWallClockTime": duration(), "retentionTime": duration(), "maxTaskRetryCount": _RETRIES},
-    defaults={"maxWallClockTime": FOREVER, "retentionTime": "P7D"},
+    maxWallClockTime=default(FOREVER, duration()),
+    retentionTime=default("P7D", duration()),
+    maxTaskRetryCount=_RETRIES,  # It has no default here, because it is inherited from the job.
 )
-_TASK_FIELDS = {
-    "id": _ID,
+_TASK_FIELDS: dict[str, Check | Property] = {
+    "id": required(_ID),
     "displayName": text,
-    "constraints": _TASK_CONSTRAINTS,
-    "requiredSlots": integer(1),
+    "constraints": default({}, _TASK_CONSTRAINTS),
+    "requiredSlots": default(1, integer(1)),
     "outputFiles": array(_OUTPUT_FILE),
     "applicationPackageReferences": _PACKAGES,
 }
-_TASK_DEFAULTS = {"constraints": {}, "requiredSlots": 1}
-TASK = _command(_TASK_FIELDS, _TASK_DEFAULTS, "id")
-TASK_REPLACEMENT = record({"constraints": _TASK_CONSTRAINTS}, defaults={"constraints": {}})
+TASK = _command(**_TASK_FIELDS)
+TASK_REPLACEMENT = record(constraints=default({}, _TASK_CONSTRAINTS))
 # Each task is checked as it is added, so that a bad one fails alone.
-TASK_COLLECTION = record({"value": array(lambda _, task: task, at_most=100)}, required=("value",))
+TASK_COLLECTION = record(value=required(array(lambda _, task: task, at_most=100)))
 
 _IMAGE_REFERENCE = record(
-    {"publisher": text, "offer": text, "sku": text, "version": text},
-    required=("publisher", "offer", "sku"),
-    defaults={"version": "latest"},
+    publisher=required(text), offer=required(text), sku=required(text), version=default("latest", text)
 )
 _MACHINE = record(
-    {
-        "imageReference": _IMAGE_REFERENCE,
-        "nodeAgentSKUId": text,
-        "containerConfiguration": record(
-            {
-                "type": choice("dockerCompatible", "criCompatible"),
-                "containerImageNames": array(_NOT_BLANK),
-                "containerRegistries": array(_REGISTRY),
-            },
-            required=("type",),
-        ),
-        # A client can see nothing of these but that they are shown.
-        "nodePlacementConfiguration": record({"policy": choice("regional", "zonal")}),
-        "diskEncryptionConfiguration": record({"targets": array(choice("OsDisk", "TemporaryDisk"))}),
-        "osDisk": record(
-            {
-                "caching": choice("none", "readonly", "readwrite"),
-                "diskSizeGB": integer(1),
-                "managedDisk": record({"storageAccountType": text}),
-            }
-        ),
-    },
-    required=("imageReference", "nodeAgentSKUId"),
+    imageReference=required(_IMAGE_REFERENCE),
+    nodeAgentSKUId=required(text),
+    containerConfiguration=record(
+        type=required(choice("dockerCompatible", "criCompatible")),
+        containerImageNames=array(_NOT_BLANK),
+        containerRegistries=array(_REGISTRY),
+    ),
+    # A client can see nothing of these but that they are shown.
+    nodePlacementConfiguration=record(policy=choice("regional", "zonal")),
+    diskEncryptionConfiguration=record(targets=array(choice("OsDisk", "TemporaryDisk"))),
+    osDisk=record(
+        caching=choice("none", "readonly", "readwrite"),
+        diskSizeGB=integer(1),
+        managedDisk=record(storageAccountType=text),
+    ),
 )
 
 
 def _supported_machine(name: str, value: Any) -> Any:
     machine = _MACHINE(name, value)
-    agents = {image_name(image): image["nodeAgentSKUId"] for image in IMAGES}
     image = image_name(machine)
-    if image not in agents:
-        raise invalid_property("imageReference", image, f"the supported images are {', '.join(agents)}")
-    if machine["nodeAgentSKUId"].lower() != agents[image]:
-        raise invalid_property("nodeAgentSKUId", machine["nodeAgentSKUId"], f"{image} needs {agents[image]}")
+    if image not in IMAGES:
+        raise invalid_property("imageReference", image, f"the supported images are {', '.join(IMAGES)}")
+    agent = IMAGES[image]["nodeAgentSKUId"]
+    if machine["nodeAgentSKUId"].lower() != agent:
+        raise invalid_property("nodeAgentSKUId", machine["nodeAgentSKUId"], f"{image} needs {agent}")
     return machine
 
 
-_START_TASK = _command(
-    {"maxTaskRetryCount": _RETRIES, "waitForSuccess": flag}, {"maxTaskRetryCount": 0, "waitForSuccess": True}
-)
-_RESIZE_TIMEOUT = duration(at_least=300)
+_RESIZE_TIMEOUT = default("PT15M", duration(at_least=300))
+# A resize that leaves out a target sets it to zero; it does not keep the old one.
 _SIZE_FIELDS = {
-    "targetDedicatedNodes": integer(0),
-    "targetLowPriorityNodes": integer(0),
+    "targetDedicatedNodes": default(0, integer(0)),
+    "targetLowPriorityNodes": default(0, integer(0)),
     "resizeTimeout": _RESIZE_TIMEOUT,
 }
-# A resize that leaves out a target sets it to zero; it does not keep the old one.
-_SIZE_DEFAULTS = {"targetDedicatedNodes": 0, "targetLowPriorityNodes": 0, "resizeTimeout": "PT15M"}
 _POOL_CHANGES = {
     "displayName": text,
-    "startTask": _START_TASK,
+    "startTask": _command(maxTaskRetryCount=default(0, _RETRIES), waitForSuccess=default(True, flag)),
     "metadata": _METADATA,
     "applicationPackageReferences": _PACKAGES,
 }
 _AUTOSCALE = {"autoScaleFormula": text, "autoScaleEvaluationInterval": duration(300, at_most=168 * 3600)}
-AUTOSCALE_ENABLING = record(_AUTOSCALE)
-AUTOSCALE_EVALUATION = record({"autoScaleFormula": text}, required=("autoScaleFormula",))
-_USER_ACCOUNT = record(
-    {"name": _NOT_BLANK, "password": text, "elevationLevel": choice("nonadmin", "admin")},
-    required=("name", "password"),
-    defaults={"elevationLevel": "nonadmin"},
+AUTOSCALE_ENABLING = record(**_AUTOSCALE)
+AUTOSCALE_EVALUATION = record(autoScaleFormula=required(text))
+_USER_ACCOUNT = record(name=required(_NOT_BLANK), password=required(text), elevationLevel=_ELEVATION)
+_SCHEDULING_POLICY = record(
+    nodeFillType=default("Spread", choice("Spread", "Pack")),
+    jobDefaultOrder=default("none", choice("none", "creationtime")),
 )
-_POOL_FIELDS = {
-    **_SIZE_FIELDS,
-    **_POOL_CHANGES,
-    "vmSize": lambda name, value: _NOT_BLANK(name, value).lower(),
-    "virtualMachineConfiguration": _supported_machine,
-    "enableAutoScale": flag,
-    **_AUTOSCALE,
-    "userAccounts": array(_USER_ACCOUNT),
-    "enableInterNodeCommunication": flag,
-    "networkConfiguration": NETWORK,
-    "taskSlotsPerNode": integer(1, 256),
-    "taskSchedulingPolicy": record(
-        {"nodeFillType": choice("Spread", "Pack"), "jobDefaultOrder": choice("none", "creationtime")},
-        defaults={"nodeFillType": "Spread", "jobDefaultOrder": "none"},
-    ),
-}
-_POOL_REQUIRED = ("vmSize", "virtualMachineConfiguration")
-_POOL_DEFAULTS = {
-    **_SIZE_DEFAULTS,
-    "enableAutoScale": False,
-    "enableInterNodeCommunication": False,
-    "taskSlotsPerNode": 1,
-    "taskSchedulingPolicy": {},
-}
 
 
-def _pool(own_fields: dict[str, Check]) -> Check:
+def _pool(**own_fields: Property) -> Check:
     """A pool or an auto pool, which is sized either by targets or by a formula."""
     fields = record(
-        own_fields | _POOL_FIELDS, required=(*own_fields, *_POOL_REQUIRED), defaults=_POOL_DEFAULTS
+        **own_fields,
+        **_SIZE_FIELDS,
+        **_POOL_CHANGES,
+        **_AUTOSCALE,
+        vmSize=required(lambda name, value: _NOT_BLANK(name, value).lower()),
+        virtualMachineConfiguration=required(_supported_machine),
+        enableAutoScale=default(False, flag),
+        userAccounts=array(_USER_ACCOUNT),
+        enableInterNodeCommunication=default(False, flag),
+        networkConfiguration=NETWORK,
+        taskSlotsPerNode=default(1, integer(1, 256)),
+        taskSchedulingPolicy=default({}, _SCHEDULING_POLICY),
     )
 
     def check(name: str, value: Any) -> Any:
@@ -227,42 +179,27 @@ def _pool(own_fields: dict[str, Check]) -> Check:
     return check
 
 
-POOL = _pool({"id": _ID})
-POOL_UPDATE = record(_POOL_CHANGES)
+POOL = _pool(id=required(_ID))
+POOL_UPDATE = record(**_POOL_CHANGES)
 
-_RUNNING_TASKS = choice("requeue", "terminate", "taskcompletion")
-POOL_RESIZE = record(
-    {**_SIZE_FIELDS, "nodeDeallocationOption": _RUNNING_TASKS},
-    defaults={**_SIZE_DEFAULTS, "nodeDeallocationOption": "requeue"},
-)
+_RUNNING_TASKS = default("requeue", choice("requeue", "terminate", "taskcompletion"))
+POOL_RESIZE = record(**_SIZE_FIELDS, nodeDeallocationOption=_RUNNING_TASKS)
 NODE_REMOVAL = record(
-    {
-        "nodeList": array(text, 100),
-        "resizeTimeout": _RESIZE_TIMEOUT,
-        "nodeDeallocationOption": _RUNNING_TASKS,
-    },
-    required=("nodeList",),
-    defaults={"resizeTimeout": "PT15M", "nodeDeallocationOption": "requeue"},
+    nodeList=required(array(text, 100)), resizeTimeout=_RESIZE_TIMEOUT, nodeDeallocationOption=_RUNNING_TASKS
 )
-NODE_REBOOT = record({"nodeRebootOption": _RUNNING_TASKS}, defaults={"nodeRebootOption": "requeue"})
-NODE_DISABLING = record(
-    {"nodeDisableSchedulingOption": _RUNNING_TASKS}, defaults={"nodeDisableSchedulingOption": "requeue"}
-)
+NODE_REBOOT = record(nodeRebootOption=_RUNNING_TASKS)
+NODE_DISABLING = record(nodeDisableSchedulingOption=_RUNNING_TASKS)
 
 _AUTO_POOL = record(
-    {
-        "autoPoolIdPrefix": matching(r"[A-Za-z0-9_-]{1,20}", "a prefix is an id of 20 characters at most"),
-        "poolLifetimeOption": only("job"),
-        "keepAlive": flag,
-        "pool": _pool({}),
-    },
-    required=("poolLifetimeOption", "pool"),
-    defaults={"keepAlive": False},
+    autoPoolIdPrefix=matching(r"[A-Za-z0-9_-]{1,20}", "a prefix is an id of 20 characters at most"),
+    poolLifetimeOption=required(only("job")),
+    keepAlive=default(False, flag),
+    pool=required(_pool()),
 )
 
 
 def _pool_info(name: str, value: Any) -> Any:
-    info = record({"poolId": _ID, "autoPoolSpecification": _AUTO_POOL})(name, value)
+    info = record(poolId=_ID, autoPoolSpecification=_AUTO_POOL)(name, value)
     if not info:
         raise missing("poolId")
     if len(info) > 1:
@@ -272,62 +209,41 @@ def _pool_info(name: str, value: Any) -> Any:
 
 MANAGER_FLAGS = ("killJobOnCompletion", "runExclusive", "allowLowPriorityNode")
 PREPARATION_TASK = _command(
-    {
-        "id": _ID,
-        "constraints": _TASK_CONSTRAINTS,
-        "waitForSuccess": flag,
-        "rerunOnNodeRebootAfterSuccess": only(True),
-    },
-    {
-        "id": "jobpreparation",
-        "constraints": {},
-        "waitForSuccess": True,
-        "rerunOnNodeRebootAfterSuccess": True,
-    },
+    id=default("jobpreparation", _ID),
+    constraints=default({}, _TASK_CONSTRAINTS),
+    waitForSuccess=default(True, flag),
+    rerunOnNodeRebootAfterSuccess=default(True, only(True)),
+)
+_JOB_CONSTRAINTS = record(
+    maxWallClockTime=default(FOREVER, duration()), maxTaskRetryCount=default(0, _RETRIES)
 )
 _JOB_CHANGES = {
-    "priority": integer(-1000, 1000),
-    "maxParallelTasks": integer(-1),
-    "allowTaskPreemption": only(False),
-    "constraints": record(
-        {"maxWallClockTime": duration(), "maxTaskRetryCount": _RETRIES},
-        defaults={"maxWallClockTime": FOREVER, "maxTaskRetryCount": 0},
-    ),
-    "poolInfo": _pool_info,
-    "onAllTasksComplete": choice("noaction", "terminatejob"),
-    "metadata": _METADATA,
-}
-_JOB_DEFAULTS = {
-    "priority": 0,
-    "maxParallelTasks": -1,
-    "allowTaskPreemption": False,
-    "constraints": {},
-    "onAllTasksComplete": "noaction",
+    "priority": default(0, integer(-1000, 1000)),
+    "maxParallelTasks": default(-1, integer(-1)),
+    "allowTaskPreemption": default(False, only(False)),
+    "constraints": default({}, _JOB_CONSTRAINTS),
+    "poolInfo": required(_pool_info),
+    "onAllTasksComplete": default("noaction", choice("noaction", "terminatejob")),
+    "metadata": default([], _METADATA),
 }
 JOB = record(
-    {
-        **_JOB_CHANGES,
-        "id": _ID,
-        "displayName": text,
-        "usesTaskDependencies": only(False),
-        "onTaskFailure": only("noaction"),
-        "commonEnvironmentSettings": ENVIRONMENT,
-        "jobManagerTask": _command(
-            _TASK_FIELDS | dict.fromkeys(MANAGER_FLAGS, flag),
-            _TASK_DEFAULTS | dict.fromkeys(MANAGER_FLAGS, True),
-            "id",
-        ),
-        "jobPreparationTask": PREPARATION_TASK,
-        "jobReleaseTask": _command(
-            {"id": _ID, "maxWallClockTime": duration(), "retentionTime": duration()},
-            {"id": "jobrelease", "maxWallClockTime": "PT15M", "retentionTime": "P7D"},
-        ),
-    },
-    required=("id", "poolInfo"),
-    defaults={**_JOB_DEFAULTS, "usesTaskDependencies": False, "onTaskFailure": "noaction"},
+    id=required(_ID),
+    **_JOB_CHANGES,
+    displayName=text,
+    usesTaskDependencies=default(False, only(False)),
+    onTaskFailure=default("noaction", only("noaction")),
+    commonEnvironmentSettings=ENVIRONMENT,
+    jobManagerTask=_command(**_TASK_FIELDS, **dict.fromkeys(MANAGER_FLAGS, default(True, flag))),
+    jobPreparationTask=PREPARATION_TASK,
+    jobReleaseTask=_command(
+        id=default("jobrelease", _ID),
+        maxWallClockTime=default("PT15M", duration()),
+        retentionTime=default("P7D", duration()),
+    ),
 )
-JOB_UPDATE = record(_JOB_CHANGES)
-JOB_REPLACEMENT = record(_JOB_CHANGES, required=("poolInfo",), defaults={**_JOB_DEFAULTS, "metadata": []})
-JOB_TERMINATION = record({"terminateReason": text}, defaults={"terminateReason": "UserTerminate"})
-JOB_DISABLING = record({"disableTasks": choice("requeue", "terminate", "wait")}, required=("disableTasks",))
-NOTHING = record({})
+JOB_REPLACEMENT = record(**_JOB_CHANGES)
+# An update requires nothing, and keeps what it leaves out.
+JOB_UPDATE = record(**{name: each.check for name, each in _JOB_CHANGES.items()})
+JOB_TERMINATION = record(terminateReason=default("UserTerminate", text))
+JOB_DISABLING = record(disableTasks=required(choice("requeue", "terminate", "wait")))
+NOTHING = record()

@@ -26,7 +26,7 @@ _HPC = ("DockerCompatible", "SupportsRDMAOnly", _GEN2, "IntelMPIRuntimeInstalled
 DEFAULT_IMAGE = _image("canonical/ubuntu-24_04-lts/server", "ubuntu 24.04", _GEN2)
 DOCKER_IMAGE = _image("microsoft-dsvm/ubuntu-hpc/2204", "ubuntu 22.04", *_HPC)
 WINDOWS_IMAGE = _image("microsoftwindowsserver/windowsserver/2022-datacenter", "windows amd64")
-IMAGES = [
+_LISTED = [
     _image("almalinux/almalinux/9-gen1", "el 9", verified=False, ends="2024-12-29"),
     _image("almalinux/almalinux-hpc/8-hpc-gen2", "el 8", *_HPC, verified=False),
     _image("almalinux/almalinux-x86_64/9-gen1", "el 9"),
@@ -50,13 +50,13 @@ def image_name(image: dict[str, Any]) -> str:
     return "/".join(reference[part] for part in ("publisher", "offer", "sku")).lower()
 
 
-def listed_image(machine: dict[str, Any], retired: Container[str]) -> dict[str, Any]:
-    """The entry in the list for the image that a pool, or another entry, names."""
-    name = image_name(machine)
-    image = next(image for image in IMAGES if image_name(image) == name)
+IMAGES = {image_name(image): image for image in _LISTED}
+
+
+def listed_image(name: str, retired: Container[str]) -> dict[str, Any]:
     if name not in retired:
-        return image
-    return image | {"batchSupportEndOfLife": f"{now() - timedelta(days=30):%Y-%m-%d}T00:00:00Z"}
+        return IMAGES[name]
+    return IMAGES[name] | {"batchSupportEndOfLife": f"{now() - timedelta(days=30):%Y-%m-%d}T00:00:00Z"}
 
 
 def has_ended(image: dict[str, Any]) -> bool:

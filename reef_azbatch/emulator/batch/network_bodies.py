@@ -4,7 +4,18 @@ import ipaddress
 import itertools
 from typing import Any
 
-from reef_azbatch.emulator.common.checks import array, choice, flag, integer, matching, only, record, text
+from reef_azbatch.emulator.common.checks import (
+    array,
+    choice,
+    default,
+    flag,
+    integer,
+    matching,
+    only,
+    record,
+    required,
+    text,
+)
 from reef_azbatch.emulator.common.errors import invalid_property
 from reef_azbatch.emulator.nodes.endpoints import frontend_ports, source_ports
 
@@ -40,27 +51,22 @@ def _source_port_ranges(name: str, value: Any) -> Any:
 
 
 _RULE = record(
-    {
-        "priority": integer(150, 4096),
-        "access": choice("allow", "deny"),
-        "sourceAddressPrefix": _source_prefix,
-        "sourcePortRanges": _source_port_ranges,
-    },
-    required=("priority", "access", "sourceAddressPrefix"),
+    priority=required(integer(150, 4096)),
+    access=required(choice("allow", "deny")),
+    sourceAddressPrefix=required(_source_prefix),
+    sourcePortRanges=_source_port_ranges,
+)
+_ENDPOINT_NAME = matching(
+    r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,75}[A-Za-z0-9_])?",
+    "a name is up to 77 letters, digits, underscores, periods and hyphens",
 )
 _NAT_POOL = record(
-    {
-        "name": matching(
-            r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,75}[A-Za-z0-9_])?",
-            "a name is up to 77 letters, digits, underscores, periods and hyphens",
-        ),
-        "protocol": only("tcp"),
-        "backendPort": integer(1, 65535),
-        "frontendPortRangeStart": integer(1, 65534),
-        "frontendPortRangeEnd": integer(1, 65534),
-        "networkSecurityGroupRules": array(_RULE),
-    },
-    required=("name", "protocol", "backendPort", "frontendPortRangeStart", "frontendPortRangeEnd"),
+    name=required(_ENDPOINT_NAME),
+    protocol=required(only("tcp")),
+    backendPort=required(integer(1, 65535)),
+    frontendPortRangeStart=required(integer(1, 65534)),
+    frontendPortRangeEnd=required(integer(1, 65534)),
+    networkSecurityGroupRules=array(_RULE),
 )
 
 
@@ -93,15 +99,12 @@ def _nat_pools(name: str, value: Any) -> Any:
 
 
 NETWORK = record(
-    {
-        "subnetId": matching(
-            r"(?i)/subscriptions/[^/]+/resourceGroups/[^/]+/providers/Microsoft\.Network"
-            r"/virtualNetworks/[^/]+/subnets/[^/]+",
-            "it must be the resource id of a subnet",
-        ),
-        "dynamicVNetAssignmentScope": only("none"),
-        "enableAcceleratedNetworking": flag,
-        "endpointConfiguration": record({"inboundNATPools": _nat_pools}, required=("inboundNATPools",)),
-    },
-    defaults={"dynamicVNetAssignmentScope": "none"},
+    subnetId=matching(
+        r"(?i)/subscriptions/[^/]+/resourceGroups/[^/]+/providers/Microsoft\.Network"
+        r"/virtualNetworks/[^/]+/subnets/[^/]+",
+        "it must be the resource id of a subnet",
+    ),
+    dynamicVNetAssignmentScope=default("none", only("none")),
+    enableAcceleratedNetworking=flag,
+    endpointConfiguration=record(inboundNATPools=required(_nat_pools)),
 )

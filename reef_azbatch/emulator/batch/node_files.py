@@ -23,13 +23,15 @@ FILES = Collection(
 )
 
 
-def node_folder(node: Node) -> Path:
-    if node.disk is None:
-        raise conflict("NodeNotReady", f"Node {node.id!r} is {node.state}, so its files cannot be read.")
-    return node.disk
+def folder_of(owner: Node | Task) -> Path:
+    if isinstance(owner, Task):
+        return _task_folder(owner)
+    if owner.disk is None:
+        raise conflict("NodeNotReady", f"Node {owner.id!r} is {owner.state}, so its files cannot be read.")
+    return owner.disk
 
 
-def task_folder(task: Task) -> Path:
+def _task_folder(task: Task) -> Path:
     if task.node and task.node.key not in task.node.pool.nodes:
         raise not_found("Node", task.node.id)
     if task.cleaned_up:

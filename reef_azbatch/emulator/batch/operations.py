@@ -9,7 +9,7 @@ from reef_azbatch.emulator.common.checks import Check
 
 @dataclass(frozen=True)
 class Operation:
-    name: str  # Also the name of its handler, and what faults are aimed at.
+    name: str  # What its handler is found by, and what faults are aimed at.
     method: str
     path: str
     query: tuple[str, ...] = ()

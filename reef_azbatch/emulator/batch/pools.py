@@ -286,7 +286,7 @@ class Pools:
         else:
             restart()
 
-    def set_scheduling(self, node: Node, *, enabled: bool, option: str = "taskcompletion") -> None:
+    def set_scheduling(self, node: Node, *, enabled: bool) -> None:
         _require_state(node, "idle", "running", "offline")
         if node.schedulable == enabled:
             raise conflict(
@@ -294,7 +294,10 @@ class Pools:
             )
         node.schedulable = enabled
         self._scheduler.refresh(node)
-        if option != "taskcompletion":
+
+    def disable_scheduling(self, node: Node, request: Json) -> None:
+        self.set_scheduling(node, enabled=False)
+        if (option := request["nodeDisableSchedulingOption"]) != "taskcompletion":
             self._evict_tasks(node, option, by_user=True)
 
     def announce_eviction(self, node: Node, seconds: float) -> None:

@@ -2,10 +2,9 @@
 
 import json
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, unquote, urlencode
 
 from aiohttp import web
@@ -14,7 +13,7 @@ from reef_azbatch.emulator.batch import bodies, odata, wire
 from reef_azbatch.emulator.batch.admission import Admission, auto_pool, check_subnet
 from reef_azbatch.emulator.batch.images import IMAGES, listed_image
 from reef_azbatch.emulator.batch.jobs import Jobs, require_open
-from reef_azbatch.emulator.batch.node_files import FILES, list_files, node_folder, serve_file, task_folder
+from reef_azbatch.emulator.batch.node_files import FILES, folder_of, list_files, serve_file
 from reef_azbatch.emulator.batch.operations import find_operation
 from reef_azbatch.emulator.batch.pools import Pools
 from reef_azbatch.emulator.common.account import Account
@@ -23,45 +22,27 @@ from reef_azbatch.emulator.common.exchange import Listing, check_conditions, rea
 from reef_azbatch.emulator.common.faults import Faults
 from reef_azbatch.emulator.common.signing import BATCH, Entra, check_batch_signature
 from reef_azbatch.emulator.common.times import iso
-from reef_azbatch.emulator.nodes.model import Job, Json, Node, Pool, Resource, State, Task
+from reef_azbatch.emulator.nodes.model import Job, Json, Node, Resource, State
 
 _MAX_BODY_BYTES = 1_048_576
 _JSON = {"Content-Type": "application/json;odata=minimalmetadata"}
-_R = TypeVar("_R", bound=Resource)
 
 
 @dataclass
 class Call:
-    """A checked request. Asking for its resource applies the request's conditions to that resource."""
+    """A checked request."""
 
     request: web.BaseRequest
-    state: State
-    path: dict[str, str]
+    resource: Any  # The pool, node, job or task that its path names, if any.
+    file: str
     body: Json
     has_token: bool
-
-    def pool(self) -> Pool:
-        return self._checked(self.state.pool(self.path["pool"]))
-
-    def node(self) -> Node:
-        return self.state.pool(self.path["pool"]).node(self.path["node"])
-
-    def job(self) -> Job:
-        return self._checked(self.state.job(self.path["job"]))
-
-    def task(self) -> Task:
-        return self._checked(self.state.task(self.path["job"], self.path["task"]))
 
     def flag(self, name: str) -> bool:
         value = self.request.query.get(name, "false")
         if value.lower() not in ("true", "false"):
             raise invalid_query(name, value, "it must be true or false")
         return value.lower() == "true"
-
-    def _checked(self, resource: _R) -> _R:
-        if "file" not in self.path:  # There the conditions are about the file.
-            check_conditions(self.request, resource.version)
-        return resource
 
 
 @dataclass(eq=False, repr=False)
@@ -78,6 +59,29 @@ class BatchRoutes:
 
     def __post_init__(self) -> None:
         self._base = self._account.endpoint
+        pools, jobs = self._pools, self._jobs
+        # The operations that only edit their resource by their body, each with the status of its reply.
+        # Every other operation has a method of its name.
+        self._edits: dict[str, tuple[int, Callable[[Any, Json], None]]] = {
+            "resize_pool": (202, pools.resize),
+            "stop_resize": (202, lambda pool, _: pools.stop_resize(pool)),
+            "remove_nodes": (202, pools.remove_nodes),
+            "enable_autoscale": (200, pools.enable_autoscale),
+            "disable_autoscale": (200, lambda pool, _: pools.disable_autoscale(pool)),
+            "reboot_node": (
+                202,
+                lambda node, body: pools.reboot(node, body["nodeRebootOption"], by_user=True),
+            ),
+            "disable_scheduling": (200, pools.disable_scheduling),
+            "enable_scheduling": (200, lambda node, _: pools.set_scheduling(node, enabled=True)),
+            "update_job": (200, jobs.update),
+            "replace_job": (200, jobs.update),  # Its body has a default for everything that was left out.
+            "disable_job": (202, lambda job, body: jobs.disable(job, body["disableTasks"])),
+            "enable_job": (202, lambda job, _: jobs.enable(job)),
+            "replace_task": (200, jobs.replace_task),
+            "terminate_task": (204, lambda task, _: jobs.terminate_task(task)),
+            "reactivate_task": (204, lambda task, _: jobs.reactivate_task(task)),
+        }
 
     def operation(self, request: web.BaseRequest) -> str:
         found = find_operation(request.method, request.rel_url.raw_path)
@@ -100,10 +104,30 @@ class BatchRoutes:
             sent = json.loads(await read_body(request, _MAX_BODY_BYTES) or "{}")
         except (ValueError, RecursionError):
             raise ServiceError(400, "InvalidRequestBody", "The request body is not valid JSON.") from None
+        body = operation.body("request body", sent)
         parts = {name: unquote(part) for name, part in path.items()}
-        call = Call(request, self._state, parts, operation.body("request body", sent), has_token)
-        reply: web.StreamResponse = getattr(self, operation.name)(call)
+        resource = self._find(parts)
+        # A node has no version, and a request for a file has conditions about the file.
+        if resource and not isinstance(resource, Node) and "file" not in parts:
+            check_conditions(request, resource.version)
+        reply = self._handle(operation.name, Call(request, resource, parts.get("file", ""), body, has_token))
         reply.headers["request-id"] = str(uuid.uuid4())
+        return reply
+
+    def _find(self, path: dict[str, str]) -> Resource | None:
+        if "pool" in path:
+            pool = self._state.pool(path["pool"])
+            return pool.node(path["node"]) if "node" in path else pool
+        if "task" in path:
+            return self._state.task(path["job"], path["task"])
+        return self._state.job(path["job"]) if "job" in path else None
+
+    def _handle(self, operation: str, call: Call) -> web.StreamResponse:
+        if operation in self._edits:
+            status, edit = self._edits[operation]
+            edit(call.resource, call.body)
+            return self._changed(status, call.resource)
+        reply: web.StreamResponse = getattr(self, operation)(call)
         return reply
 
     def refusal(self, error: ServiceError) -> web.Response:
@@ -125,7 +149,9 @@ class BatchRoutes:
             headers |= resource.version.headers()
         return web.Response(status=status, headers=headers)
 
-    def _show(self, call: Call, collection: odata.Collection, resource: Resource) -> web.Response:
+    def _show(self, call: Call) -> web.Response:
+        resource = call.resource
+        collection = wire.COLLECTIONS[type(resource)]
         shown = odata.selector(collection, call.request.query)(collection.render(self._base, resource))
         headers = _JSON if isinstance(resource, Node) else _JSON | resource.version.headers()
         return web.Response(body=self._document(f"{collection.name}/@Element", shown), headers=headers)
@@ -147,11 +173,19 @@ class BatchRoutes:
         reply.items_returned = len(content["value"])
         return reply
 
-    def _list_files(self, call: Call, folder: Path, owner: Resource) -> web.Response:
-        files = list_files(folder, wire.url_of(self._base, owner), recursive=call.flag("recursive"))
-        return self._list(call, FILES, files)
+    def _list_files(self, call: Call) -> web.Response:
+        folder, url = folder_of(call.resource), wire.url_of(self._base, call.resource)
+        return self._list(call, FILES, list_files(folder, url, recursive=call.flag("recursive")))
 
-    # Pools
+    def _get_file(self, call: Call) -> web.StreamResponse:
+        folder, url = folder_of(call.resource), wire.url_of(self._base, call.resource)
+        return serve_file(call.request, folder, call.file, url)
+
+    get_pool = get_node = get_job = get_task = _show
+    list_node_files = list_task_files = _list_files
+    get_node_file = get_task_file = _get_file
+
+    # Pools and nodes
 
     def create_pool(self, call: Call) -> web.Response:
         check_subnet(call.body, has_token=call.has_token)
@@ -161,77 +195,28 @@ class BatchRoutes:
     def list_pools(self, call: Call) -> web.Response:
         return self._list(call, wire.POOLS, self._state.pools.values())
 
-    def get_pool(self, call: Call) -> web.Response:
-        return self._show(call, wire.POOLS, call.pool())
-
     def pool_exists(self, call: Call) -> web.Response:
-        return web.Response(headers=call.pool().version.headers())
+        return web.Response(headers=call.resource.version.headers())
 
     def update_pool(self, call: Call) -> web.Response:
-        pool = call.pool()
         self._admission.check_pool_changes(call.body)
-        self._pools.update(pool, call.body)
-        return self._changed(200, pool)
+        self._pools.update(call.resource, call.body)
+        return self._changed(200, call.resource)
 
     def delete_pool(self, call: Call) -> web.Response:
-        self._pools.delete(call.pool())
+        self._pools.delete(call.resource)
         return web.Response(status=202)
 
-    def resize_pool(self, call: Call) -> web.Response:
-        self._pools.resize(pool := call.pool(), call.body)
-        return self._changed(202, pool)
-
-    def stop_resize(self, call: Call) -> web.Response:
-        self._pools.stop_resize(pool := call.pool())
-        return self._changed(202, pool)
-
-    def remove_nodes(self, call: Call) -> web.Response:
-        self._pools.remove_nodes(pool := call.pool(), call.body)
-        return self._changed(202, pool)
-
-    def enable_autoscale(self, call: Call) -> web.Response:
-        self._pools.enable_autoscale(pool := call.pool(), call.body)
-        return self._changed(200, pool)
-
-    def disable_autoscale(self, call: Call) -> web.Response:
-        self._pools.disable_autoscale(pool := call.pool())
-        return self._changed(200, pool)
-
     def evaluate_autoscale(self, call: Call) -> web.Response:
-        run, _ = self._pools.autoscaler(pool := call.pool()).evaluate(call.body["autoScaleFormula"])
+        run, _ = self._pools.autoscaler(pool := call.resource).evaluate(call.body["autoScaleFormula"])
         return web.Response(body=self._document("autoscalerun", run), headers=_JSON | pool.version.headers())
 
     def list_supported_images(self, call: Call) -> web.Response:
-        images = [listed_image(image, self._state.retired_images) for image in IMAGES]
+        images = [listed_image(name, self._state.retired_images) for name in IMAGES]
         return self._list(call, wire.SUPPORTED_IMAGES, images)
 
-    # Nodes
-
     def list_nodes(self, call: Call) -> web.Response:
-        return self._list(call, wire.NODES, call.pool().nodes.values())
-
-    def get_node(self, call: Call) -> web.Response:
-        return self._show(call, wire.NODES, call.node())
-
-    def reboot_node(self, call: Call) -> web.Response:
-        self._pools.reboot(node := call.node(), call.body["nodeRebootOption"], by_user=True)
-        return self._changed(202, node)
-
-    def disable_scheduling(self, call: Call) -> web.Response:
-        option = call.body["nodeDisableSchedulingOption"]
-        self._pools.set_scheduling(node := call.node(), enabled=False, option=option)
-        return self._changed(200, node)
-
-    def enable_scheduling(self, call: Call) -> web.Response:
-        self._pools.set_scheduling(node := call.node(), enabled=True)
-        return self._changed(200, node)
-
-    def list_node_files(self, call: Call) -> web.Response:
-        return self._list_files(call, node_folder(node := call.node()), node)
-
-    def get_node_file(self, call: Call) -> web.StreamResponse:
-        node = call.node()
-        return serve_file(call.request, node_folder(node), call.path["file"], wire.url_of(self._base, node))
+        return self._list(call, wire.NODES, call.resource.nodes.values())
 
     # Jobs
 
@@ -242,37 +227,20 @@ class BatchRoutes:
     def list_jobs(self, call: Call) -> web.Response:
         return self._list(call, wire.JOBS, self._state.jobs.values())
 
-    def get_job(self, call: Call) -> web.Response:
-        return self._show(call, wire.JOBS, call.job())
-
-    def update_job(self, call: Call) -> web.Response:
-        self._jobs.update(job := call.job(), call.body)
-        return self._changed(200, job)
-
-    replace_job = update_job  # Its body comes with a default for everything that was left out.
-
     def delete_job(self, call: Call) -> web.Response:
-        self._jobs.delete(call.job(), force=call.flag("force"))
+        self._jobs.delete(call.resource, force=call.flag("force"))
         return web.Response(status=202)
 
     def terminate_job(self, call: Call) -> web.Response:
-        self._jobs.terminate(job := call.job(), call.body["terminateReason"], force=call.flag("force"))
-        return self._changed(202, job)
-
-    def disable_job(self, call: Call) -> web.Response:
-        self._jobs.disable(job := call.job(), call.body["disableTasks"])
-        return self._changed(202, job)
-
-    def enable_job(self, call: Call) -> web.Response:
-        self._jobs.enable(job := call.job())
+        self._jobs.terminate(job := call.resource, call.body["terminateReason"], force=call.flag("force"))
         return self._changed(202, job)
 
     def get_task_counts(self, call: Call) -> web.Response:
-        body = self._document("taskcountsresult/@Element", wire.task_counts(call.job()))
+        body = self._document("taskcountsresult/@Element", wire.task_counts(call.resource))
         return web.Response(body=body, headers=_JSON)
 
     def list_preparations(self, call: Call) -> web.Response:
-        job = call.job()
+        job = call.resource
         if "jobPreparationTask" not in job.spec:
             raise ServiceError(409, "JobPreparationTaskNotSpecified", "The job has no preparation task.")
         return self._list(call, wire.PREPARATIONS, job.preparations.items())
@@ -280,10 +248,10 @@ class BatchRoutes:
     # Tasks
 
     def create_task(self, call: Call) -> web.Response:
-        return self._changed(201, self._jobs.add_task(call.job(), call.body))
+        return self._changed(201, self._jobs.add_task(call.resource, call.body))
 
     def add_tasks(self, call: Call) -> web.Response:
-        require_open(job := call.job())
+        require_open(job := call.resource)
         results = [self._add_one(job, sent) for sent in call.body["value"]]
         # Azure promises no order, so a client that pairs results with tasks by position must be caught.
         return self._listing("taskaddresult", {"value": results[::-1]})
@@ -308,30 +276,8 @@ class BatchRoutes:
         }
 
     def list_tasks(self, call: Call) -> web.Response:
-        return self._list(call, wire.TASKS, call.job().tasks.values())
-
-    def get_task(self, call: Call) -> web.Response:
-        return self._show(call, wire.TASKS, call.task())
-
-    def replace_task(self, call: Call) -> web.Response:
-        self._jobs.replace_task(task := call.task(), call.body)
-        return self._changed(200, task)
+        return self._list(call, wire.TASKS, call.resource.tasks.values())
 
     def delete_task(self, call: Call) -> web.Response:
-        self._jobs.delete_task(call.task())
+        self._jobs.delete_task(call.resource)
         return web.Response()
-
-    def terminate_task(self, call: Call) -> web.Response:
-        self._jobs.terminate_task(task := call.task())
-        return self._changed(204, task)
-
-    def reactivate_task(self, call: Call) -> web.Response:
-        self._jobs.reactivate_task(task := call.task())
-        return self._changed(204, task)
-
-    def list_task_files(self, call: Call) -> web.Response:
-        return self._list_files(call, task_folder(task := call.task()), task)
-
-    def get_task_file(self, call: Call) -> web.StreamResponse:
-        task = call.task()
-        return serve_file(call.request, task_folder(task), call.path["file"], wire.url_of(self._base, task))

@@ -292,6 +292,7 @@ TASKS = Collection(
     environmentSettings affinityInfo constraints requiredSlots userIdentity executionInfo nodeInfo
     multiInstanceSettings dependsOn applicationPackageReferences""",
 )
+COLLECTIONS = {Pool: POOLS, Node: NODES, Job: JOBS, Task: TASKS}
 PREPARATIONS = Collection(
     "jobpreparationandreleasetaskstatuslist",
     lambda entry: str(entry[0].key),

@@ -5,7 +5,8 @@ defaults filled in, or raises the error that Azure would give.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from reef_azbatch.emulator.common.errors import ServiceError, invalid_property, unsupported
@@ -95,22 +96,38 @@ def array(item: Check, at_most: int | None = None) -> Check:
     return check
 
 
-def record(
-    fields: Mapping[str, Check], *, required: tuple[str, ...] = (), defaults: Mapping[str, Any] | None = None
-) -> Check:
+@dataclass(frozen=True)
+class Property:
+    check: Check
+    is_required: bool = False
+    default: Any = None
+
+
+def required(check: Check) -> Property:
+    return Property(check, is_required=True)
+
+
+def default(value: Any, check: Check) -> Property:
+    return Property(check, default=value)
+
+
+def record(**fields: Check | Property) -> Check:
+    """A JSON object. A property given as a bare check may be left out."""
+    known = {key: each if isinstance(each, Property) else Property(each) for key, each in fields.items()}
+    defaults = {key: each.default for key, each in known.items() if each.default is not None}
+
     def check(name: str, value: Any) -> Any:
         if not isinstance(value, dict):
             raise ServiceError(400, "InvalidRequestBody", f"The {name} must be a JSON object.")
         # The SDK sends `odata.metadata` back with a resource that it has read.
         given = {key: item for key, item in value.items() if item is not None and key != "odata.metadata"}
         for key, item in given.items():
-            if key not in fields and item != []:  # An empty list asks for nothing.
+            if key not in known and item != []:  # An empty list asks for nothing.
                 raise unsupported("Property", key)
-        for key in required:
-            if key not in given:
+        for key, each in known.items():
+            if each.is_required and key not in given:
                 raise missing(key)
-        given = {**(defaults or {}), **given}
-        return {key: fields[key](key, item) for key, item in given.items() if key in fields}
+        return {key: known[key].check(key, item) for key, item in (defaults | given).items() if key in known}
 
     return check
 
