@@ -496,13 +496,13 @@ class Control:
         existing ones swallow bytes for ever, with no reset or FIN, and new ones hang until the mending.
         """
         check_seconds("seconds", seconds or 0)
-        node_id = node_id and self._services.state.node(node_id).id
-        self._services.links.of(node_id).cut(silent=silent, seconds=seconds)
+        node = None if node_id is None else self._services.state.node(node_id)
+        self._services.links.of(node).cut(silent=silent, seconds=seconds)
 
     @_in_emulator
     def mend_links(self, node_id: str | None = None) -> None:
         """Let one node, or all, connect again. Connections that were silenced stay dead."""
-        self._services.links.of(node_id and self._services.state.node(node_id).id).mend()
+        self._services.links.of(None if node_id is None else self._services.state.node(node_id)).mend()
 
     @_in_emulator
     def cut_endpoints(self, *, silent: bool = False, seconds: float | None = None) -> None:

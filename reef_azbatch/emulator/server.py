@@ -11,7 +11,7 @@ import socket
 import ssl
 import tempfile
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -42,14 +42,7 @@ def serve(
     Raises:
         EmulatorError: The port cannot be used.
     """
-
-    async def until_signalled() -> None:
-        stop = _stop_on_signals()
-        async with _running(port=port, proxy_links=proxy_links, keep_container=None, tls=tls) as (account, _):
-            on_ready(account)
-            await stop.wait()
-
-    asyncio.run(until_signalled())
+    asyncio.run(_serve(lambda account, _: on_ready(account), port=port, proxy_links=proxy_links, tls=tls))
 
 
 def main(encoded_options: str) -> None:
@@ -58,26 +51,15 @@ def main(encoded_options: str) -> None:
     os.dup2(stderr := options.pop("stderr"), 2)
     os.close(stderr)
     try:
-        asyncio.run(_serve_parent(**options))
+        asyncio.run(_serve(_greet_parent, **options))
     except Exception:
         _tell_parent(traceback.format_exc())
         os._exit(1)
     os._exit(0)  # All is tidy, and the parent is waiting: skip the interpreter's slow teardown.
 
 
-async def _serve_parent(
-    parent: int, keep_container: str | None, proxy_links: bool, tls: bool, eager: bool
-) -> None:
-    stop = _stop_on_signals()
-    # The parent never writes, so a readable pipe is a closed one.
-    asyncio.get_running_loop().add_reader(0, stop.set)
-    emulator = _running(port=0, proxy_links=proxy_links, keep_container=keep_container, tls=tls, eager=eager)
-    async with emulator as (account, root):
-        _tell_parent(READY + json.dumps({"account": asdict(account), "root": str(root)}))
-        # The pipe outlives a parent whose forked children still hold it.
-        while os.getppid() == parent and not stop.is_set():
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(stop.wait(), _PARENT_CHECK_SECONDS)
+def _greet_parent(account: Account, root: Path) -> None:
+    _tell_parent(READY + json.dumps({"account": asdict(account), "root": str(root)}))
 
 
 def _tell_parent(text: str) -> None:
@@ -85,18 +67,22 @@ def _tell_parent(text: str) -> None:
         os.write(1, f"\n{text}\n".encode())
 
 
-def _stop_on_signals() -> asyncio.Event:
-    stop = asyncio.Event()
+async def _serve(
+    on_ready: Callable[[Account, Path], None],
+    *,
+    proxy_links: bool,
+    tls: bool,
+    port: int = 0,
+    parent: int | None = None,
+    keep_container: str | None = None,
+    eager: bool = False,
+) -> None:
+    """Serve until a signal comes or `parent` is gone. `on_ready` also gets the temporary folder."""
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    return stop
-
-
-@contextlib.asynccontextmanager
-async def _running(
-    *, port: int, proxy_links: bool, keep_container: str | None, tls: bool = False, eager: bool = False
-) -> AsyncIterator[tuple[Account, Path]]:
-    """Serve for the length of the block, which is given the account and the temporary folder."""
+        loop.add_signal_handler(number, stop.set)
+    if parent:
+        loop.add_reader(0, stop.set)  # The parent never writes, so a readable pipe is a closed one.
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(port))
         root = Path(tempfile.mkdtemp(prefix="reef-azbatch-emulator-")).resolve()
@@ -133,7 +119,11 @@ async def _running(
         await _start(stack, Router(services).handle, listener, context)
         if tls:
             await _start(stack, services.metadata.handle, plain_listener, None)
-        yield account, root
+        on_ready(account, root)
+        # The pipe outlives a parent whose forked children still hold it.
+        while parent in (None, os.getppid()) and not stop.is_set():
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(stop.wait(), _PARENT_CHECK_SECONDS)
 
 
 async def _start(

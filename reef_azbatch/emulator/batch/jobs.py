@@ -182,9 +182,8 @@ class Jobs:
         Timer().set(seconds_in(run.limit("retentionTime", FOREVER)), lambda: self._runner.discard(run.folder))
 
     def _forget_preparations(self, job: Job) -> None:
-        for node, preparation in job.preparations.items():
+        for preparation in job.preparations.values():
             preparation.run.stop(ENDED_BY_USER)
-            del node.preparations[job]
         job.preparations.clear()
 
     def add_task(self, job: Job, spec: Json) -> Task:

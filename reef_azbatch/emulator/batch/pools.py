@@ -233,7 +233,7 @@ class Pools:
         self._take_down(nodes, "leavingpool", by_user=True)
         for node in nodes:
             del node.pool.nodes[node.key]
-            self._runner.forget(node)
+            self._runner.links.forget(node)
             self._endpoints.forget(node)
 
     def _take_down(self, nodes: list[Node], state: str, *, by_user: bool, option: str = "requeue") -> None:
@@ -245,12 +245,11 @@ class Pools:
                 node.pool.notices_incarnation += 1
             if node.start_task:
                 node.start_task.stop(_NODE_LOST)
-            preparations, node.preparations = node.preparations, {}
-            for job, preparation in preparations.items():
-                del job.preparations[node]
-                for run in filter(None, (preparation.run, preparation.release)):
-                    run.stop(_NODE_LOST)
-                self._scheduler.on_progress(job)
+            for job in self._state.jobs.values():
+                if preparation := job.preparations.pop(node, None):
+                    for run in filter(None, (preparation.run, preparation.release)):
+                        run.stop(_NODE_LOST)
+                    self._scheduler.on_progress(job)
         for node in nodes:
             self._evict_tasks(node, option, by_user=by_user)
 

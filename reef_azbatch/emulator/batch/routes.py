@@ -243,7 +243,7 @@ class BatchRoutes:
         job = call.resource
         if "jobPreparationTask" not in job.spec:
             raise ServiceError(409, "JobPreparationTaskNotSpecified", "The job has no preparation task.")
-        return self._list(call, wire.PREPARATIONS, job.preparations.items())
+        return self._list(call, wire.PREPARATIONS, job.preparations.values())
 
     # Tasks
 

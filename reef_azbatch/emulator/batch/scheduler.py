@@ -39,10 +39,10 @@ class Scheduler:
 
     def requeue(self, task: Task, *, by_user: bool, keep_processes: bool = False) -> None:
         """Take a task off its node to run again. Batch counts a requeue only if a user caused it."""
-        if task.run and task.node and task.state == "running":
+        if task.run and task.state == "running":
             if keep_processes:
                 task.run.abandon()
-                task.node.folders_in_use.add(task.run.folder)
+                task.run.node.folders_in_use.add(task.run.folder)
             else:
                 task.run.stop(ENDED_BY_USER)
         task.execution = Execution(started=task.execution.started, retries=task.execution.retries)
@@ -117,12 +117,7 @@ class Scheduler:
         spread = pool.spec["taskSchedulingPolicy"]["nodeFillType"] == "Spread"
         for free in sorted((free for free in pool.vacancies if free >= slots), reverse=spread):
             for node in pool.vacancies[free]:
-                preparation = node.preparations.get(task.job)
-                if (
-                    preparation
-                    and preparation.run.spec["waitForSuccess"]
-                    and preparation.run.execution.failure
-                ):
+                if (preparation := _awaited_preparation(task.job, node)) and preparation.failure:
                     continue
                 if node.dedicated or task.spec.get("allowLowPriorityNode", True):
                     return node
@@ -136,12 +131,11 @@ class Scheduler:
         task.node, task.run, task.cleaned_up = node, None, False
         self.refresh(node)
 
-        if "jobPreparationTask" in job.spec and job not in node.preparations:
+        if "jobPreparationTask" in job.spec and node not in job.preparations:
             run = self._runner.prepare(node, job.spec["jobPreparationTask"], job)
-            node.preparations[job] = job.preparations[node] = Preparation(run)
+            job.preparations[node] = Preparation(run)
             run.start(lambda: self._prepared(job, node, run))
-        preparation = node.preparations.get(job)
-        if preparation and preparation.run.spec["waitForSuccess"] and not preparation.run.execution.ended:
+        if (preparation := _awaited_preparation(job, node)) and not preparation.ended:
             task.enter("preparing")
         else:
             self._start(task, node)
@@ -183,3 +177,8 @@ class Scheduler:
         if not node.tasks and node.when_drained:
             action, node.when_drained = node.when_drained, None
             action()
+
+
+def _awaited_preparation(job: Job, node: Node) -> Execution | None:
+    preparation = job.preparations.get(node)
+    return preparation.run.execution if preparation and preparation.run.spec["waitForSuccess"] else None

@@ -82,9 +82,9 @@ def _run(run: Run) -> Json:
     return {"state": _run_state(run), **_execution(run.execution)}
 
 
-def _folder(base: str, node: Node, run: Run) -> Json:
+def _folder(base: str, run: Run) -> Json:
     path = run.folder.relative_to(run.disk).as_posix()
-    return {"taskRootDirectory": path, "taskRootDirectoryUrl": f"{url_of(base, node)}/files/{path}"}
+    return {"taskRootDirectory": path, "taskRootDirectoryUrl": f"{url_of(base, run.node)}/files/{path}"}
 
 
 def _place(base: str, node: Node) -> Json:
@@ -164,7 +164,7 @@ def task(base: str, task: Task) -> Json:
     if task.node:
         shown["nodeInfo"] = {"affinityId": f"TVM:{task.node.id}", **_place(base, task.node)}
         if task.run:
-            shown["nodeInfo"] |= _folder(base, task.node, task.run)
+            shown["nodeInfo"] |= _folder(base, task.run)
     elif task.state == "completed":
         shown["nodeInfo"] = {}
     return _present(shown)
@@ -190,12 +190,11 @@ def task_counts(job: Job) -> Json:
     return job.counts
 
 
-def _preparation(base: str, entry: tuple[Node, Preparation]) -> Json:
-    host, preparation = entry
-    shown = _place(base, host)
-    shown["jobPreparationTaskExecutionInfo"] = _run(preparation.run) | _folder(base, host, preparation.run)
+def _preparation(base: str, preparation: Preparation) -> Json:
+    shown = _place(base, preparation.run.node)
+    shown["jobPreparationTaskExecutionInfo"] = _run(preparation.run) | _folder(base, preparation.run)
     if release := preparation.release:
-        shown["jobReleaseTaskExecutionInfo"] = _run(release) | _folder(base, host, release)
+        shown["jobReleaseTaskExecutionInfo"] = _run(release) | _folder(base, release)
         del shown["jobReleaseTaskExecutionInfo"]["retryCount"]
     return shown
 
@@ -295,13 +294,13 @@ TASKS = Collection(
 COLLECTIONS = {Pool: POOLS, Node: NODES, Job: JOBS, Task: TASKS}
 PREPARATIONS = Collection(
     "jobpreparationandreleasetaskstatuslist",
-    lambda entry: str(entry[0].key),
+    attrgetter("run.node.key"),
     _preparation,
     {
-        "poolId": Filterable(lambda entry: entry[0].pool.id, str, ("eq",)),
-        "nodeId": Filterable(lambda entry: entry[0].id, str, ("eq",)),
-        **_run_filters("jobPreparationTaskExecutionInfo", lambda entry: entry[1].run),
-        **_run_filters("jobReleaseTaskExecutionInfo", lambda entry: entry[1].release),
+        "poolId": Filterable(attrgetter("run.node.pool.id"), str, ("eq",)),
+        "nodeId": Filterable(attrgetter("run.node.id"), str, ("eq",)),
+        **_run_filters("jobPreparationTaskExecutionInfo", attrgetter("run")),
+        **_run_filters("jobReleaseTaskExecutionInfo", attrgetter("release")),
     },
     "poolId nodeId nodeUrl jobPreparationTaskExecutionInfo jobReleaseTaskExecutionInfo",
 )

@@ -5,7 +5,6 @@ import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import quote, unquote
 
 from aiohttp import web
@@ -210,7 +209,7 @@ class BlobRoutes:
                 raise invalid_header("Content-Length", str(call.request.content_length))
             with self._store.scratch() as file:
                 file.touch()
-                return self._commit(call, file, wire.properties_in(headers), {}, kind)
+                return self._commit(call, Blob(file, wire.properties_in(headers), kind=kind))
         self._writable(call)
         with self._store.scratch() as file:
             md5 = await receive(call.request.content.iter_any(), file, hashed=True)
@@ -218,7 +217,7 @@ class BlobRoutes:
             properties = {"Content-MD5": str(md5), **wire.properties_in(headers)}
             if "x-ms-blob-content-type" not in headers and "Content-Type" in headers:
                 properties["Content-Type"] = headers["Content-Type"]
-            reply = self._commit(call, file, properties, {})
+            reply = self._commit(call, Blob(file, properties))
         reply.headers["Content-MD5"] = str(md5)
         return reply
 
@@ -248,7 +247,7 @@ class BlobRoutes:
             offset += extent.size
         with self._store.scratch() as file:
             await receive(contents_of(sources), file, hashed=False)
-            return self._commit(call, file, wire.properties_in(call.request.headers), blocks)
+            return self._commit(call, Blob(file, wire.properties_in(call.request.headers), blocks=blocks))
 
     async def append_block(self, call: Call) -> web.Response:
         headers = call.request.headers
@@ -288,18 +287,9 @@ class BlobRoutes:
             existing.require_kind(kind)
         return container
 
-    def _commit(
-        self,
-        call: Call,
-        file: Path,
-        properties: dict[str, str],
-        blocks: dict[str, Extent],
-        kind: str = "BlockBlob",
-    ) -> web.Response:
-        blob = Blob(
-            file, file.stat().st_size, properties, wire.metadata_in(call.request.headers), blocks, kind
-        )
-        self._writable(call, kind).commit(call.blob, blob)  # Again: another writer may have finished.
+    def _commit(self, call: Call, blob: Blob) -> web.Response:
+        blob.metadata = wire.metadata_in(call.request.headers)
+        self._writable(call, blob.kind).commit(call.blob, blob)  # Again: another writer may have finished.
         return web.Response(status=201, headers=blob.version.headers(quoted=True))
 
     async def set_blob_metadata(self, call: Call) -> web.Response:

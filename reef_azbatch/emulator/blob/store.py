@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import itertools
 import re
-import shutil
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -30,11 +29,11 @@ class Extent:
 @dataclass
 class Blob:
     file: Path
-    size: int
     properties: dict[str, str]  # Content-Type and the like, by header name.
-    metadata: dict[str, str]
-    blocks: dict[str, Extent]
+    metadata: dict[str, str] = field(default_factory=dict)
+    blocks: dict[str, Extent] = field(default_factory=dict)
     kind: str = "BlockBlob"
+    size: int = 0  # Set when it is committed.
     appends: int = 0
     version: Version = field(default_factory=Version)
     created: datetime = field(default_factory=now)
@@ -73,6 +72,7 @@ class Container:
         else:
             record_blob_name(self.folder, name)
         blob.file = blob.file.replace(blob_file(self.folder, name))
+        blob.size = blob.file.stat().st_size
         self.blobs[name] = blob
         self._drop_staged(name)
 
@@ -143,13 +143,10 @@ class BlobStore:
         blob = self.container(container).blob(name)
         if not blob.size:
             raise ValueError(f"Blob {name!r} is empty, so it has no byte to change.")
+        contents = bytearray(blob.file.read_bytes())
+        contents[blob.size // 2] ^= 0xFF
         with self.scratch() as copy:  # Downloads under way keep the contents that they began with.
-            shutil.copyfile(blob.file, copy)
-            with copy.open("r+b") as file:
-                file.seek(blob.size // 2)
-                flipped = bytes([file.read(1)[0] ^ 0xFF])
-                file.seek(blob.size // 2)
-                file.write(flipped)
+            copy.write_bytes(contents)
             copy.replace(blob.file)
 
 

@@ -2,17 +2,11 @@
 
 import asyncio
 import ipaddress
-import itertools
 import secrets
 import sys
 
-from reef_azbatch.emulator.nodes.model import Json, Node, Pool
-from reef_azbatch.emulator.nodes.relay import Cuttable, Relay, Tunnel
-
-
-def nat_pools(spec: Json) -> list[Json]:
-    configuration = spec.get("networkConfiguration", {}).get("endpointConfiguration", {})
-    return list(configuration.get("inboundNATPools", ()))
+from reef_azbatch.emulator.nodes.model import Json, Node
+from reef_azbatch.emulator.nodes.relay import Relay, RelayGroup, Tunnel
 
 
 def frontend_ports(nat_pool: Json) -> range:
@@ -53,10 +47,9 @@ class _Forwarder(Relay):
         await self.join(tunnel, (source, back), await asyncio.open_connection(*self._backend))
 
 
-class Endpoints(Cuttable):
+class Endpoints(RelayGroup):
     def __init__(self) -> None:
         super().__init__()
-        self._forwarders: dict[Node, list[_Forwarder]] = {}
         self._addresses: set[str] = set()
 
     def new_address(self) -> str:
@@ -71,8 +64,9 @@ class Endpoints(Cuttable):
 
     def open(self, node: Node) -> bool:
         """Give a node a port of each of its pool's ranges. False if a range has none left."""
-        forwarders = self._forwarders[node] = []
-        for nat_pool in nat_pools(node.pool.spec):
+        forwarders = self._relays[node] = []
+        configuration = node.pool.spec.get("networkConfiguration", {}).get("endpointConfiguration", {})
+        for nat_pool in configuration.get("inboundNATPools", ()):
             forwarder = self._listen(node, nat_pool)
             if forwarder is None:
                 self.forget(node)
@@ -91,7 +85,7 @@ class Endpoints(Cuttable):
         return True
 
     def _listen(self, node: Node, nat_pool: Json) -> _Forwarder | None:
-        taken = _ports_in_use(node.pool)
+        taken = {each["frontendPort"] for other in node.pool.nodes.values() for each in other.endpoints}
         for port in frontend_ports(nat_pool):
             if port not in taken:
                 try:
@@ -99,20 +93,3 @@ class Endpoints(Cuttable):
                 except OSError:
                     continue  # Another program on this machine has it.
         return None
-
-    def forget(self, node: Node) -> None:
-        for forwarder in self._forwarders.pop(node, ()):
-            forwarder.stop_listening()
-
-    def close(self) -> None:
-        for node in list(self._forwarders):
-            self.forget(node)
-
-    def switch(self, mode: str) -> None:
-        super().switch(mode)
-        for forwarder in itertools.chain(*self._forwarders.values()):
-            forwarder.switch(mode)
-
-
-def _ports_in_use(pool: Pool) -> set[int]:
-    return {endpoint["frontendPort"] for node in pool.nodes.values() for endpoint in node.endpoints}

@@ -123,7 +123,6 @@ class Node(Resource):
     recent_tasks: deque[Task] = field(default_factory=lambda: deque(maxlen=10))
     start_task: Run | None = None
     tasks: dict[Task, int] = field(default_factory=dict)  # With the slots that each holds.
-    preparations: dict[Job, Preparation] = field(default_factory=dict)
     folders_in_use: set[Path] = field(default_factory=set)  # By runs that Batch has lost track of.
     free_slots: int = 0  # Its place in `pool.vacancies`.
     tasks_run: int = 0

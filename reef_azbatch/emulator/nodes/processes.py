@@ -83,7 +83,7 @@ class Processes:
     def __init__(self, root: Path, janitor: "subprocess.Popen[bytes]") -> None:
         self._root = root
         self._janitor = janitor
-        self._children: dict[int, tuple[subprocess.Popen[bytes], Callable[[int], None]]] = {}
+        self._children: dict[int, tuple[subprocess.Popen[bytes], asyncio.Future[int]]] = {}
         self._adopts_orphans = _adopt_orphans()
         self.closed = False
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
@@ -91,9 +91,9 @@ class Processes:
         signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
 
     def spawn(
-        self, arguments: list[str], environment: dict[str, str], folder: Path, on_exit: Callable[[int], None]
-    ) -> int:
-        """Start a process in `folder/wd`, leading a session of its own, and return its id."""
+        self, arguments: list[str], environment: dict[str, str], folder: Path
+    ) -> tuple[int, asyncio.Future[int]]:
+        """Start a process in `folder/wd`, leading a session of its own. Returns its id and its exit code."""
         with (folder / "stdout.txt").open("wb") as stdout, (folder / "stderr.txt").open("wb") as stderr:
             child = subprocess.Popen(
                 arguments,
@@ -104,8 +104,9 @@ class Processes:
                 stderr=stderr,
                 start_new_session=True,
             )
-        self._children[child.pid] = child, on_exit
-        return child.pid
+        exited: asyncio.Future[int] = asyncio.Future()
+        self._children[child.pid] = child, exited
+        return child.pid, exited
 
     def kill_group(self, pid: int) -> None:
         if pid in self._children:  # Once reaped, the id may belong to a stranger.
@@ -153,10 +154,10 @@ class Processes:
             if pid == 0:
                 return
             if pid in self._children:  # Otherwise it is an adopted orphan.
-                child, on_exit = self._children.pop(pid)
+                child, exited = self._children.pop(pid)
                 child.returncode = os.waitstatus_to_exitcode(status)
-                if not self.closed:
-                    asyncio.get_running_loop().call_soon(on_exit, child.returncode)
+                if not self.closed and not exited.cancelled():
+                    exited.set_result(child.returncode)
 
 
 def _command_line(process: psutil.Process) -> str:

@@ -4,12 +4,13 @@ import abc
 import asyncio
 import contextlib
 import ipaddress
+import itertools
 import re
 import socket
 from dataclasses import dataclass
 
 from reef_azbatch.emulator.common.exchange import reset
-from reef_azbatch.emulator.nodes.model import Timer
+from reef_azbatch.emulator.nodes.model import Node, Timer
 
 WORKING, REFUSING, SILENT = "working", "refusing", "silent"
 _End = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -155,43 +156,47 @@ def _loopback_target(head: bytes) -> tuple[str, int] | None:
         return None  # Any other name would have to be looked up.
 
 
-class Links(Cuttable):
-    """The proxies that carry the nodes' gRPC traffic. A new one starts in the mode of the group."""
+class RelayGroup(Cuttable):
+    """The relays of all nodes. A new one starts in the mode of the group."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._relays: dict[Node, list[Relay]] = {}
+
+    def forget(self, node: Node) -> None:
+        for relay in self._relays.pop(node, ()):
+            relay.stop_listening()
+
+    def close(self) -> None:
+        for node in list(self._relays):
+            self.forget(node)
+
+    def switch(self, mode: str) -> None:
+        super().switch(mode)
+        for relay in itertools.chain(*self._relays.values()):
+            relay.switch(mode)
+
+
+class Links(RelayGroup):
+    """The proxies that carry the nodes' gRPC traffic, one for each node."""
 
     def __init__(self, *, enabled: bool) -> None:
         super().__init__()
         self._enabled = enabled
-        self._proxies: dict[str, _Proxy] = {}
 
-    def environment(self, node_id: str) -> dict[str, str]:
+    def environment(self, node: Node) -> dict[str, str]:
         if not self._enabled:
             return {}
         # Without `no_grpc_proxy`, gRPC would fall back on a `no_proxy` that may exempt loopback.
-        return {
-            "grpc_proxy": f"http://127.0.0.1:{self._proxy(node_id).port}",
-            "no_grpc_proxy": "none.invalid",
-        }
+        return {"grpc_proxy": f"http://127.0.0.1:{self._proxy(node).port}", "no_grpc_proxy": "none.invalid"}
 
-    def of(self, node_id: str | None) -> Cuttable:
+    def of(self, node: Node | None) -> Cuttable:
         """The link of one node, or with None those of all."""
         if not self._enabled:
             raise ValueError("Links can be cut and mended only in an emulator started with proxy_links=True.")
-        return self if node_id is None else self._proxy(node_id)
+        return self if node is None else self._proxy(node)
 
-    def forget(self, node_id: str) -> None:
-        if proxy := self._proxies.pop(node_id, None):
-            proxy.stop_listening()
-
-    def close(self) -> None:
-        for node_id in list(self._proxies):
-            self.forget(node_id)
-
-    def switch(self, mode: str) -> None:
-        super().switch(mode)
-        for proxy in self._proxies.values():
-            proxy.switch(mode)
-
-    def _proxy(self, node_id: str) -> _Proxy:
-        if node_id not in self._proxies:
-            self._proxies[node_id] = _Proxy(self.mode)
-        return self._proxies[node_id]
+    def _proxy(self, node: Node) -> Relay:
+        if node not in self._relays:
+            self._relays[node] = [_Proxy(self.mode)]
+        return self._relays[node][0]

@@ -28,6 +28,12 @@ _INHERITED = re.compile(
     # So that installers on a node find packages where those on this machine do.
     r"|UV_[A-Z_]+|PIP_[A-Z_]+|SSL_CERT_FILE|(?i:https?_proxy|no_proxy)"
 )
+_BAD_EXIT = failure(
+    "FailureExitCode",
+    "The task exited with an exit code representing a failure",
+    Message="The task process exited with an unexpected exit code",
+    AdditionalErrorCode="FailureExitCode",
+)
 _ARGUMENT = re.compile(r'(?:\\"|"(?:\\"|[^"])*"?|[^\s"])+')
 
 
@@ -43,9 +49,9 @@ class Runner:
     _root: Path
     _state: State
     processes: Processes
-    _links: Links
+    links: Links
     transfers: Transfers
-    _applications: Applications
+    applications: Applications
 
     def __post_init__(self) -> None:
         self._numbers = itertools.count(1)
@@ -79,9 +85,6 @@ class Runner:
             self.processes.kill(Origin(marks=paths, folders=paths))
         for disk in disks:
             self.discard(disk)
-
-    def forget(self, node: Node) -> None:
-        self._links.forget(node.id)
 
     def discard(self, folder: Path) -> None:
         """Take a folder away at once. Deleting its contents can be slow, so a thread does that."""
@@ -118,13 +121,13 @@ class Runner:
         if job:
             batch |= {"JOB_ID": job.id, "TASK_ID": spec["id"]}
             settings = job.spec.get("commonEnvironmentSettings", []) + settings
-            if preparation := node.preparations.get(job):
+            if preparation := job.preparations.get(node):
                 prepared = preparation.run.folder
                 batch |= {"JOB_PREP_DIR": prepared, "JOB_PREP_WORKING_DIR": prepared / "wd"}
         metadata_url = f"{self._metadata_url}{METADATA_PREFIX}{node.id}"
         variables = {
             **self._inherited,
-            **self._links.environment(node.id),
+            **self.links.environment(node),
             "REEF_EMULATOR_METADATA_URL": metadata_url,
             "REEF_EMULATOR_NODE_ADDRESS": node.address,
             # Also without an identity, so that no task's credential ever asks the real metadata address.
@@ -136,14 +139,7 @@ class Runner:
             MARK_VARIABLE: str(disk / str(number)),
         }
         environment = {name: value for name, value in variables.items() if value is not None}
-        setup_failure = None
-        try:
-            _check_task_fits_pool(node.pool.spec, spec)
-            packages = node.packages + spec.get("applicationPackageReferences", [])
-            environment |= self._applications.install(packages, disk)
-        except TaskError as error:
-            setup_failure = error.failure
-        return Run(self, spec, disk, folder, environment, setup_failure)
+        return Run(self, spec, node, disk, folder, environment)
 
 
 def _check_task_fits_pool(pool: Json, task: Json) -> None:
@@ -173,18 +169,17 @@ class Run:
 
     _runner: Runner
     spec: Json
+    node: Node
     disk: Path
     folder: Path
     _environment: dict[str, str]
-    _setup_failure: Json | None  # Why it cannot start, if that is known already.
 
     def __post_init__(self) -> None:
         self.origin = Origin(marks=(self._environment[MARK_VARIABLE],), folders=(str(self.folder),))
         self.execution = Execution()
         self.pid: int | None = None
-        self._on_end: Callable[[], None] | None = None
         self._time_limit = Timer()
-        self._transfer: asyncio.Task[None] | None = None
+        self._work: asyncio.Task[None] | None = None
 
     def limit(self, name: str, default: object) -> str:
         """A constraint, which start and release tasks keep at the top level."""
@@ -193,7 +188,8 @@ class Run:
     def start(self, on_end: Callable[[], None]) -> None:
         """`on_end` is called once, from the loop, unless the run is stopped or abandoned first."""
         self._on_end = on_end
-        self._attempt()
+        self.execution.started = now()
+        self._work = asyncio.create_task(self._run())
 
     def stop(self, reason: Json) -> None:
         """SIGKILL the process group without warning. Children that left the group live on."""
@@ -206,105 +202,77 @@ class Run:
 
     def abandon(self) -> None:
         """Stop watching, and leave the processes as they are."""
-        self._on_end = None
         self._time_limit.cancel()
-        if self._transfer:
-            self._transfer.cancel()
+        if self._work:
+            self._work.cancel()
+            self._work = None
 
     def apply_time_limit(self) -> None:
         seconds = seconds_in(self.limit("maxWallClockTime", FOREVER))
-        if self._on_end and self.execution.started:
+        if self._work and self.execution.started:
             elapsed = (now() - self.execution.started).total_seconds()
             self._time_limit.set(None if seconds is None else seconds - elapsed, self._time_out)
 
-    def _attempt(self) -> None:
-        if self._runner.processes.closed:
-            return
-        self.execution.started = now()
-        self.apply_time_limit()
+    async def _run(self) -> None:
         try:
-            if self.folder.exists():
-                remove_tree(self.folder)
-            (self.folder / "wd").mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            self._fail_soon(failure("ResourceDirectoryCreateFailed", str(error), "ServerError"))
-            return
-        if self._setup_failure:
-            self._fail_soon(self._setup_failure)
-        elif self.spec.get("resourceFiles"):
-            self._transfer = asyncio.create_task(self._download_and_launch())
-        else:
-            self._launch()
-
-    async def _download_and_launch(self) -> None:
-        try:
-            await self._runner.transfers.download(self.spec["resourceFiles"], self.folder / "wd")
+            while (code := await self._attempt()) != 0 and self._may_retry():
+                self.execution.retries += 1
+                self.execution.started = self.execution.last_retry = now()
         except TaskError as error:
             self._end(None, error.failure)
-        else:
-            self._launch()
-
-    def _launch(self) -> None:
-        if self._runner.processes.closed:
             return
-        line = self.spec["commandLine"]
-        try:
-            arguments = split_command_line(line)
-            self.pid = self._runner.processes.spawn(arguments, self._environment, self.folder, self._exited)
-        except (OSError, ValueError) as error:
-            if isinstance(error, FileNotFoundError):
-                code, message = "CommandProgramNotFound", "The specified command program is not found"
-            else:
-                code, message = "CommandLaunchFailed", "Failed to launch the specified command line"
-            self._fail_soon(failure(code, message, CommandLine=line, Message=str(error)))
-
-    def _fail_soon(self, reason: Json) -> None:
-        asyncio.get_running_loop().call_soon(self._end, None, reason)
-
-    def _exited(self, code: int) -> None:
-        self.pid = None
-        if self._on_end is None:
-            return
-        retries = int(self.limit("maxTaskRetryCount", 0))
-        if code == 0:
-            self._finish(0, None)
-        elif retries == -1 or self.execution.retries < retries:
-            self.execution.retries += 1
-            self.execution.last_retry = now()
-            self._attempt()
-        else:
-            reason = failure(
-                "FailureExitCode",
-                "The task exited with an exit code representing a failure",
-                Message="The task process exited with an unexpected exit code",
-                AdditionalErrorCode="FailureExitCode",
-            )
-            self._finish(code, reason)
-
-    def _finish(self, code: int, reason: Json | None) -> None:
-        if self.spec.get("outputFiles"):
-            self._time_limit.cancel()
-            self._transfer = asyncio.create_task(self._upload_and_end(code, reason))
-        else:
-            self._end(code, reason)
-
-    async def _upload_and_end(self, code: int, reason: Json | None) -> None:
-        outputs, folder = self.spec["outputFiles"], self.folder / "wd"
+        self._time_limit.cancel()
+        reason = None if code == 0 else _BAD_EXIT
+        outputs, folder = self.spec.get("outputFiles", []), self.folder / "wd"
         try:
             await self._runner.transfers.upload(outputs, folder, self._environment, succeeded=code == 0)
         except TaskError as error:
             reason = reason or error.failure
         self._end(code, reason)
 
+    def _may_retry(self) -> bool:
+        retries = int(self.limit("maxTaskRetryCount", 0))
+        return retries == -1 or self.execution.retries < retries
+
+    async def _attempt(self) -> int:
+        """Run the command in an empty folder, and return its exit code. Raises TaskError."""
+        self._cancel_if_closed()
+        self.apply_time_limit()
+        try:
+            remove_tree(self.folder)
+            (self.folder / "wd").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise TaskError("ResourceDirectoryCreateFailed", str(error), "ServerError") from None
+        _check_task_fits_pool(self.node.pool.spec, self.spec)
+        packages = self.node.packages + self.spec.get("applicationPackageReferences", [])
+        self._environment |= self._runner.applications.install(packages, self.disk)
+        await self._runner.transfers.download(self.spec.get("resourceFiles", []), self.folder / "wd")
+
+        self._cancel_if_closed()
+        line = self.spec["commandLine"]
+        try:
+            arguments = split_command_line(line)
+            self.pid, exited = self._runner.processes.spawn(arguments, self._environment, self.folder)
+        except (OSError, ValueError) as error:
+            if isinstance(error, FileNotFoundError):
+                code, message = "CommandProgramNotFound", "The specified command program is not found"
+            else:
+                code, message = "CommandLaunchFailed", "Failed to launch the specified command line"
+            raise TaskError(code, message, CommandLine=line, Message=str(error)) from None
+        exit_code = await exited
+        self.pid = None
+        return exit_code
+
+    def _cancel_if_closed(self) -> None:
+        if self._runner.processes.closed:  # Nothing would remove a new folder, or kill a new process.
+            raise asyncio.CancelledError
+
     def _time_out(self) -> None:
-        if self.pid is not None:
-            self._runner.processes.kill_group(self.pid)
-        reason = failure("TaskEnded", "The task ran for longer than its maxWallClockTime", "ServerError")
-        self._end(-signal.SIGKILL, reason)
+        self.stop(failure("TaskEnded", "The task ran for longer than its maxWallClockTime", "ServerError"))
+        self.execution.exit_code = -signal.SIGKILL  # Even if it was still fetching its files.
+        self._on_end()
 
     def _end(self, code: int | None, reason: Json | None) -> None:
-        on_end = self._on_end
         self.abandon()
-        if on_end:
-            self.execution.ended, self.execution.exit_code, self.execution.failure = now(), code, reason
-            on_end()
+        self.execution.ended, self.execution.exit_code, self.execution.failure = now(), code, reason
+        self._on_end()

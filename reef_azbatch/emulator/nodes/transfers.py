@@ -84,9 +84,7 @@ class Transfers:
             with self._store.scratch() as copy:
                 md5 = await receive(contents_of([Extent(file, 0, file.stat().st_size)]), copy, hashed=True)
                 properties = {"Content-Type": "application/octet-stream", "Content-MD5": str(md5)}
-                self._store.container(container).commit(
-                    name, Blob(copy, copy.stat().st_size, properties, {}, {})
-                )
+                self._store.container(container).commit(name, Blob(copy, properties))
         except (ServiceError, OSError) as error:
             code, message = _UPLOAD_FAILURES.get(getattr(error, "status", 0), _OTHER_UPLOAD_FAILURE)
             raise TaskError(code, message, FilePath=str(file)) from None
