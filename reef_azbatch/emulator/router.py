@@ -8,7 +8,7 @@ from aiohttp import web
 
 from reef_azbatch.emulator.batch.routes import BatchRoutes
 from reef_azbatch.emulator.blob.routes import BlobRoutes
-from reef_azbatch.emulator.common.account import CONTROL_PREFIX, METADATA_PREFIX
+from reef_azbatch.emulator.common.account import CONTROL_PREFIX
 from reef_azbatch.emulator.common.errors import ServiceError
 from reef_azbatch.emulator.common.exchange import FileReply, Listing, reset
 from reef_azbatch.emulator.common.signing import same_secret
@@ -40,8 +40,6 @@ class Router:
         path = request.rel_url.raw_path
         if path.startswith(CONTROL_PREFIX):
             return await self._run_control_call(request)
-        if path.startswith(METADATA_PREFIX):
-            return await self._services.metadata.handle(request)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 

@@ -85,6 +85,7 @@ async def _serve(
         loop.add_reader(0, stop.set)  # The parent never writes, so a readable pipe is a closed one.
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(port))
+        metadata_listener = stack.enter_context(_listen(0))  # A node's metadata service is always http.
         root = Path(tempfile.mkdtemp(prefix="reef-azbatch-emulator-")).resolve()
         janitor = stack.enter_context(start_janitor(root, keep_container))
         stack.callback(remove_files, root, keep_container)
@@ -95,7 +96,7 @@ async def _serve(
         stack.callback(endpoints.close)
         stack.callback(processes.close)
 
-        context, ca_file, plain_listener = None, None, listener
+        context, ca_file = None, None
         if tls:
             import trustme  # Slow to import.
 
@@ -103,10 +104,9 @@ async def _serve(
             authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             authority.cert_pem.write_to_path(ca_file)
             authority.issue_cert("127.0.0.1", "localhost").configure_cert(context)
-            plain_listener = stack.enter_context(_listen(0))  # A node's metadata service is always http.
         scheme = "https" if tls else "http"
         endpoint = f"{scheme}://127.0.0.1:{listener.getsockname()[1]}"
-        metadata_url = f"http://127.0.0.1:{plain_listener.getsockname()[1]}"
+        metadata_url = f"http://127.0.0.1:{metadata_listener.getsockname()[1]}"
         storage_key = _new_key()
         connection_string = (
             f"DefaultEndpointsProtocol={scheme};AccountName={STORAGE_ACCOUNT};AccountKey={storage_key};"
@@ -117,8 +117,7 @@ async def _serve(
         if eager:
             services.configure(allocation_delay=0.0)
         await _start(stack, Router(services).handle, listener, context)
-        if tls:
-            await _start(stack, services.metadata.handle, plain_listener, None)
+        await _start(stack, services.metadata.handle, metadata_listener, None)
         on_ready(account, root)
         # The pipe outlives a parent whose forked children still hold it.
         while parent in (None, os.getppid()) and not stop.is_set():

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 
-# Neither prefix can be the name of a Batch collection or of a storage account.
-CONTROL_PREFIX = "/_control/"
-METADATA_PREFIX = "/_nodes/"
+CONTROL_PREFIX = "/_control/"  # It cannot be the name of a Batch collection or of a storage account.
 
 
 class EmulatorError(Exception):

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from aiohttp import web
 
-from reef_azbatch.emulator.common.account import METADATA_PREFIX
 from reef_azbatch.emulator.common.errors import ServiceError
 from reef_azbatch.emulator.common.faults import Faults
 from reef_azbatch.emulator.common.signing import Entra
@@ -29,7 +28,7 @@ class MetadataService:
         self.down = False
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
-        node_id, _, path = request.path.removeprefix(METADATA_PREFIX).partition("/")
+        node_id, _, path = request.path.removeprefix("/").partition("/")
         if self.down and not path.startswith("metadata/identity/"):
             self._faults.fired["notices_down"] += 1
             return _refusal(503, "Service unavailable.")

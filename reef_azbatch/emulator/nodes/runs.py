@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reef_azbatch.emulator.blob.disk import remove_tree
-from reef_azbatch.emulator.common.account import METADATA_PREFIX, Account
+from reef_azbatch.emulator.common.account import Account
 from reef_azbatch.emulator.common.errors import TaskError, failure
 from reef_azbatch.emulator.common.times import FOREVER, now, seconds_in
 from reef_azbatch.emulator.nodes.applications import Applications
@@ -124,7 +124,7 @@ class Runner:
             if preparation := job.preparations.get(node):
                 prepared = preparation.run.folder
                 batch |= {"JOB_PREP_DIR": prepared, "JOB_PREP_WORKING_DIR": prepared / "wd"}
-        metadata_url = f"{self._metadata_url}{METADATA_PREFIX}{node.id}"
+        metadata_url = f"{self._metadata_url}/{node.id}"
         variables = {
             **self._inherited,
             **self.links.environment(node),
