@@ -10,7 +10,7 @@ from typing import NoReturn
 import grpc
 
 from reef_azbatch.node.config import Config
-from reef_azbatch.node.files.web import open_url
+from reef_azbatch.node.files.storage import request
 from reef_azbatch.node.system.threads import Threads
 from reef_azbatch.protocol import contract
 from reef_azbatch.protocol.endpoint import Endpoint
@@ -206,5 +206,5 @@ async def follow_gateway(connection: Connection, link: Callable[[], str]) -> NoR
 
 
 def _read_address(url: str) -> str:
-    with open_url("GET", url, {}, timeout=_TIMEOUT_SECONDS) as reply:
-        return reply.read(_LONGEST_ADDRESS_BYTES).decode() if reply.status == 200 else ""
+    with request("GET", url, {}, timeout=_TIMEOUT_SECONDS) as reply:
+        return reply.read(_LONGEST_ADDRESS_BYTES).decode()

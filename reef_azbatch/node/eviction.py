@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-from reef_azbatch.node.files.web import is_loopback
+from reef_azbatch.node.files.storage import is_loopback
 
 EMULATOR_VARIABLE = "REEF_EMULATOR_METADATA_URL"
 AZURE_METADATA_URL = "http://169.254.169.254"

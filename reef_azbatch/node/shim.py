@@ -18,7 +18,7 @@ from reef_azbatch.node.files.cache import InputCache
 from reef_azbatch.node.files.inputs import Inputs
 from reef_azbatch.node.files.links import SignedLinks
 from reef_azbatch.node.files.outputs import Outputs
-from reef_azbatch.node.files.storage import Storage, put
+from reef_azbatch.node.files.storage import Storage
 from reef_azbatch.node.memory import MemoryWatch
 from reef_azbatch.node.orphan_watchdog import OrphanWatchdog
 from reef_azbatch.node.process import Process, Services
@@ -36,7 +36,7 @@ from reef_azbatch.protocol.shim_pb2 import EvictionNotice, Goodbye, Launch, Mess
 
 _SHORT_GRACE_SECONDS = 2.0
 _FAREWELL_SECONDS = 10.0
-_FAREWELL_TRIES = 3
+_FAREWELL_RETRY_SECONDS = 1.0
 _LONGEST_SHUTDOWN_SECONDS = 15.0
 _STARTED_DELAY_SECONDS = 0.01
 _TRIM_SECONDS = 5.0
@@ -85,7 +85,7 @@ class Shim:
         self._watchdog = OrphanWatchdog(config, self._connection)
         links = SignedLinks(self._send)
         trees = Trees(guardian_socket)
-        storage = Storage(links, retry_timeout=config.orphan_timeout)
+        storage = Storage(links.wait_for, retry_timeout=config.orphan_timeout)
         self._services = Services(
             send=self._send,
             commands=Commands(config, gpus, inherited),
@@ -93,8 +93,8 @@ class Shim:
             memory=MemoryWatch(trees),
             links=links,
             storage=storage,
-            inputs=Inputs(InputCache(config.shared_folder), storage),
-            outputs=Outputs(storage),
+            inputs=Inputs(InputCache(config.shared_folder), storage, links),
+            outputs=Outputs(storage, links),
             disk=Threads(4),
         )
         self._processes: dict[str, Process] = {}
@@ -193,16 +193,12 @@ class Shim:
         url = self._services.links.last_url(self._farewell_blob)
         if not url or all(message.HasField("need_links") for message in frame.messages):
             return
-        thread, body = Threads(1), frame.SerializeToString()
-        for attempt in range(1, _FAREWELL_TRIES + 1):
-            try:
-                await asyncio.wait_for(thread.run(put, url, "", body), _FAREWELL_SECONDS)
-                return
-            except Exception as error:
-                if attempt == _FAREWELL_TRIES or isinstance(error, asyncio.TimeoutError):
-                    log(f"Could not store the last messages for the driver: {describe(error)}")
-                    return
-                await asyncio.sleep(0.25 * attempt)
+        storage = Storage(lambda *_: url, _FAREWELL_RETRY_SECONDS)
+        try:
+            storing = Threads(1).run(storage.put, self._farewell_blob, "", frame.SerializeToString())
+            await asyncio.wait_for(storing, _FAREWELL_SECONDS)
+        except Exception as error:
+            log(f"Could not store the last messages for the driver: {describe(error)}")
 
     def _on_welcome(self, welcome: Welcome) -> None:
         self._services.memory.limit = welcome.memory_limit

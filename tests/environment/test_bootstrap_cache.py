@@ -1,14 +1,17 @@
 """The node's cache stays bounded, and holds only what is whole."""
 
+import hashlib
+import http.server
 import os
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
-from reef_azbatch.node.bootstrap import download
 from reef_azbatch.node.bootstrap.cache import KEPT_SECONDS, KEPT_UNUSED, Cache
-from reef_azbatch.node.bootstrap.plan import BootstrapFailed
+from reef_azbatch.node.bootstrap.main import download
+from reef_azbatch.node.system.messages import Explained
 
 
 def fill(folder, _lock):
@@ -32,17 +35,33 @@ def test_old_and_surplus_entries_go_unless_they_are_in_use(tmp_path):
 
 def test_one_tasks_bad_link_does_not_fail_the_next(tmp_path):
     def expired(folder, _lock):
-        raise BootstrapFailed("403")
+        raise Explained("403")
 
-    with pytest.raises(BootstrapFailed), Cache(tmp_path, "job").use("env", "key", expired):
+    with pytest.raises(Explained), Cache(tmp_path, "job").use("env", "key", expired):
         pass
     with Cache(tmp_path, "job").use("env", "key", fill) as content:
         assert os.listdir(content) == ["whole"]
 
 
-def test_a_damaged_download_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "PAUSES", (0, 0))
+@pytest.fixture
+def served():
+    """The address of a server of the current folder."""
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_a_damaged_download_is_refused(tmp_path, served):
     Path("blob").write_text("damaged")
 
-    with pytest.raises(BootstrapFailed, match="damaged"):
-        download.download((tmp_path / "blob").as_uri(), "0" * 64, tmp_path / "tar")
+    download(f"{served}/blob", hashlib.sha256(b"damaged").hexdigest(), tmp_path / "tar")
+    with pytest.raises(Explained, match="does not match its checksum"):
+        download(f"{served}/blob", "0" * 64, tmp_path / "tar")
+
+
+def test_a_missing_blob_is_explained_without_its_signature(tmp_path, served):
+    with pytest.raises(Explained, match=r"job's code.*HTTP 404.*run the job again") as failure:
+        download(f"{served}/blob?sig=secret", "0" * 64, tmp_path / "tar")
+
+    assert "secret" not in str(failure.value)

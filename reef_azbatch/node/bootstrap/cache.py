@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from reef_azbatch.node.bootstrap.plan import BootstrapFailed
 from reef_azbatch.node.system import locks
 from reef_azbatch.node.system.cache_entry import READY_FILE, acquire, by_last_use, evict
 from reef_azbatch.node.system.guardian import remove_tree
+from reef_azbatch.node.system.messages import Explained
 
 KEPT_UNUSED = 4  # Of each kind.
 KEPT_SECONDS = 7 * 86400
@@ -24,7 +24,7 @@ KEPT_SECONDS = 7 * 86400
 FAILURE_SECONDS = 30
 
 
-class InstallerFailed(BootstrapFailed):
+class InstallerFailed(Explained):
     """Unlike an expired link, this would happen to any task that tried now."""
 
 

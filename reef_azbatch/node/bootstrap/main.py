@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -14,16 +15,17 @@ from reef_azbatch.node.bootstrap.plan import (
     CONSTRAINTS_FILE,
     REQUIREMENTS_FILE,
     USER_PYTHON,
-    BootstrapFailed,
     BootstrapVariable,
     Plan,
     Recipe,
     Sealed,
     apply_key,
 )
+from reef_azbatch.node.system.messages import Explained
 from reef_azbatch.protocol.contract import ShimExit
 
 ENVIRONMENT, DOWNLOAD = "env", "parcel"  # The kinds of cache entry, as their folders are named.
+_RETRY_SECONDS = 35.0
 _OURS_FAILED = (
     "The node could not install what reef-azbatch needs. Check that it can reach a package index, or use "
     "a docker_image that has everything, with bootstrap = false."
@@ -48,7 +50,7 @@ def main() -> None:
                 variables[USER_PYTHON] = str(environments.python(plan.user))
             # Isolated, so that neither PYTHONPATH nor the working folder can stand in for our packages.
             os.execve(python, [python, "-I", "-m", plan.module], variables)
-    except BootstrapFailed as error:
+    except Explained as error:
         print(error, file=sys.stderr)
     except OSError as error:
         print(f"Could not build the environment: {error}. Check the node's disk.", file=sys.stderr)
@@ -106,14 +108,11 @@ class Environments:
         shutil.rmtree(sources, ignore_errors=True)
 
     def _unseal(self, sealed: Sealed, into: Path) -> None:
-        from reef_azbatch.node.bootstrap.download import download
-
         download(self._plan.links[sealed.blob], sealed.blob, file := into.with_name("sealed"))
         for name, text in json.loads(apply_key(sealed.key, file.read_bytes())).items():
             (into / name).write_text(text, encoding="utf-8")
 
     def _unpack(self, blob: str, into: Path) -> None:
-        from reef_azbatch.node.bootstrap.download import download
         from reef_azbatch.protocol import archive
 
         def fetch(folder: Path, _lock: int) -> None:
@@ -121,3 +120,15 @@ class Environments:
 
         with self._cache.use(DOWNLOAD, blob, fetch) as folder, (folder / "tar").open("rb") as tar:
             archive.unpack(tar, into)
+
+
+def download(link: str, sha256: str, target: Path) -> None:
+    from reef_azbatch.node.files.storage import Storage
+
+    try:
+        Storage(lambda *_: link, _RETRY_SECONDS).download(sha256, target, threading.Event(), sha256)
+    except Explained as error:
+        raise Explained(
+            f"The node could not download the job's code. {error} "
+            "If the task's link has expired, or the blob was deleted after the job began, run the job again."
+        ) from None

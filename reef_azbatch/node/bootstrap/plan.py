@@ -43,10 +43,6 @@ class BootstrapVariable:
     INTERPRETER = PREFIX + "INTERPRETER"  # The one to build on, if the settings name it.
 
 
-class BootstrapFailed(Exception):
-    """The task prints the message to stderr and exits."""
-
-
 @dataclass(frozen=True)
 class Recipe:
     """What an environment is built from. Each blob is named by its SHA-256."""

@@ -98,7 +98,9 @@ class Entry:
         if other_mode := self._any_intact_file():
             shutil.copyfile(other_mode, partial)
         else:
-            storage.download(self._item, partial, abandoned)
+            item = self._item
+            version = item.version if item.HasField("version") else None
+            storage.download(item.blob, partial, abandoned, item.sha256, item.size, version)
         if self._is_tree:
             self._unpack_tree(partial)
         else:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reef_azbatch.node.files.cache import HardLinks, InputCache, written_to
+from reef_azbatch.node.files.links import SignedLinks
 from reef_azbatch.node.files.storage import Storage
 from reef_azbatch.node.system.cache_entry import pin
 from reef_azbatch.node.system.messages import Explained, presentable
@@ -35,10 +36,11 @@ class _Fetch:
 
 
 class Inputs:
-    def __init__(self, cache: InputCache, storage: Storage) -> None:
+    def __init__(self, cache: InputCache, storage: Storage, links: SignedLinks) -> None:
         self.cache_limit = 0
         self._cache = cache
         self._storage = storage
+        self._links = links
         self._disk = Threads(4)
         self._network = Threads(_PARALLEL_DOWNLOADS)
         self._fetches: dict[tuple[str, bool, bool, int], _Fetch] = {}
@@ -122,7 +124,7 @@ class Inputs:
             abandoned = threading.Event()
             pinned = self._network.run(self._cache.entry(item).fetch, self._storage, abandoned)
             fetch = self._fetches[key] = _Fetch(pinned, abandoned)
-            fetch.resources.enter_context(self._storage.links.wanted(item.blob))
+            fetch.resources.enter_context(self._links.wanted(item.blob))
         fetch.users += 1
         try:
             yield fetch.pinned

@@ -1,21 +1,20 @@
 """The signed links that the driver has given out, and the requests for more."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from reef_azbatch.protocol.shim_pb2 import Links, Message, NeedLinks
+from reef_azbatch.node.files.storage import Abandoned, Forbidden
+from reef_azbatch.protocol.shim_pb2 import Link, Links, Message, NeedLinks
 
 MOST_NAMES_PER_REQUEST = 500
 _RENEW_AFTER_ERROR_SECONDS = 5.0
 _SHORTEST_RENEWAL_SECONDS = 0.1
-
-
-class NoLink(Exception):
-    """The driver could not sign a link."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class SignedLinks:
         self._loop = asyncio.get_running_loop()
         self._users: Counter[str] = Counter()
         self._held: dict[str, _Held] = {}
-        self._asked: dict[str, asyncio.Future[str | NoLink]] = {}
+        self._asked: dict[str, asyncio.Future[Link]] = {}
         self._asked_at: dict[str, float] = {}  # The oldest first.
         self._unsent: list[str] = []
         self._renewals: dict[str, asyncio.TimerHandle | None] = {}
@@ -58,15 +57,23 @@ class SignedLinks:
         self._renewals.setdefault(blob, None)
         return self.wanted(blob)
 
-    async def url(self, blob: str, refused: str | None) -> str:
-        """A link other than the one that was refused, waiting for the driver if need be."""
+    def wait_for(self, blob: str, refused: str | None, abandoned: threading.Event) -> str:
+        """For other threads: a link other than the one that was refused, from the driver if need be."""
+        answer = asyncio.run_coroutine_threadsafe(self._url(blob, refused), self._loop)
+        while not abandoned.is_set():
+            if concurrent.futures.wait([answer], timeout=0.1).done:
+                return answer.result()
+        answer.cancel()
+        raise Abandoned
+
+    async def _url(self, blob: str, refused: str | None) -> str:
         held = self._held.get(blob)
         if held and held.url != refused and time.monotonic() < held.expires:
             return held.url
-        answer = await asyncio.shield(self._ask(blob))
-        if isinstance(answer, NoLink):
-            raise NoLink(*answer.args)
-        return answer
+        link = await asyncio.shield(self._ask(blob))
+        if not link.url:
+            raise Forbidden(link.error)
+        return link.url
 
     def last_url(self, blob: str) -> str | None:
         """The latest link, however old, for when there is no driver to ask."""
@@ -82,7 +89,7 @@ class SignedLinks:
         for link in links.links:
             self._asked_at.pop(link.blob, None)
             if asked := self._asked.pop(link.blob, None):
-                asked.set_result(link.url or NoLink(link.error))
+                asked.set_result(link)
             if link.url and link.blob in self._users:
                 self._held[link.blob] = _Held(link.url, time.monotonic() + link.lifetime_seconds)
             if link.blob in self._renewals:
@@ -92,7 +99,7 @@ class SignedLinks:
                 delay = max(delay, _SHORTEST_RENEWAL_SECONDS)
                 self._renewals[link.blob] = self._loop.call_later(delay, self._ask, link.blob)
 
-    def _ask(self, blob: str) -> asyncio.Future[str | NoLink]:
+    def _ask(self, blob: str) -> asyncio.Future[Link]:
         if blob not in self._asked:
             self._asked[blob] = self._loop.create_future()
             self._asked_at[blob] = time.monotonic()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, cast
 from urllib.parse import quote
 
+from reef_azbatch.node.files.links import SignedLinks
 from reef_azbatch.node.files.matching import Selection
 from reef_azbatch.node.files.storage import BLOCK_BYTES, NewBlob, Rejected, Storage, Upload
 from reef_azbatch.node.system.messages import Explained, describe, presentable
@@ -25,8 +26,9 @@ _Outcome = tuple[StoredOutputs | None, list[str]]  # The tar, if one was stored,
 
 
 class Outputs:
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, links: SignedLinks) -> None:
         self._storage = storage
+        self._links = links
         self._disk = Threads(2)
         self._network = Threads(_PARALLEL_UPLOADS)
         self._plain_network = Threads(_PARALLEL_PLAIN_UPLOADS)
@@ -55,7 +57,7 @@ class Outputs:
         try:
             # Each plain blob needs a link from the driver, which may be gone for good. The tar's is at hand.
             while not stored and not (await asyncio.wait([storing], timeout=1))[0]:
-                if self._storage.links.longest_wait() > _DRIVER_AWAY_SECONDS:
+                if self._links.longest_wait() > _DRIVER_AWAY_SECONDS:
                     stored, _ = await self._store_tar(files, blob)
             problems, names = await storing
         finally:
@@ -98,7 +100,7 @@ class Outputs:
                     continue
                 blob = prefix + quote(name, safe="/=")
                 try:
-                    with self._storage.links.wanted(blob):
+                    with self._links.wanted(blob):
                         await self._plain_network.run(self._upload_file, path, blob)
                     stored.add(name)
                 except Rejected as error:

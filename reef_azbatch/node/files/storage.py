@@ -1,23 +1,29 @@
-"""Blob storage over plain HTTP, through signed links. Everything here blocks, so it runs in threads."""
+"""Blob storage over plain HTTP, through signed links. Everything here blocks.
 
-import asyncio
+The bootstrap uses this too, so it needs only the standard library. What loads OpenSSL is imported on first
+use, since many containers never move a file.
+"""
+
 import base64
 import contextlib
+import functools
+import ipaddress
+import math
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
-from reef_azbatch.node.files.links import NoLink, SignedLinks
-from reef_azbatch.node.files.web import open_url
 from reef_azbatch.node.system.messages import Explained, describe
-from reef_azbatch.protocol.shim_pb2 import Input
 
 if TYPE_CHECKING:
     from http.client import HTTPResponse
+    from urllib.request import OpenerDirector
+
+    from reef_azbatch.protocol.shim_pb2 import BlobVersion
 
 _RETRY_AFTER_RELEASE_SECONDS = 30.0
 # Azure takes 50,000 blocks, so this allows 390 GiB.
@@ -29,9 +35,12 @@ _LONGEST_PAUSE_SECONDS = 5.0
 # How often to try what a new link or a second download might cure, but time will not.
 _FEW_TRIES = 3
 
+# Gives a link to a blob. It is told the link that was just refused, if any, and when to stop waiting.
+LinkSource = Callable[[str, str | None, threading.Event], str]
+
 
 def _new_digest(algorithm: str) -> Any:
-    import hashlib  # It loads OpenSSL, which a shim that moves no file can do without.
+    import hashlib
 
     return hashlib.new(algorithm, usedforsecurity=False)
 
@@ -55,14 +64,13 @@ class _Outage(Exception):
         self.retry_after = retry_after
 
 
-class _Forbidden(Exception):
-    pass
+class Forbidden(Exception):
+    """Storage refused a link, or the driver could not sign one."""
 
 
 class Storage:
-    def __init__(self, links: SignedLinks, retry_timeout: float) -> None:
-        self.links = links
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, link: LinkSource, retry_timeout: float) -> None:
+        self._link = link
         self._retry_timeout = retry_timeout
         self._released: float | None = None
         self._last_success = 0.0
@@ -71,56 +79,45 @@ class Storage:
         """The container is being released, so stop waiting for long outages to end."""
         self._released = self._released or time.monotonic()
 
-    def download(self, item: Input, target: Path, abandoned: threading.Event) -> None:
-        is_users = item.HasField("version")
+    def download(
+        self,
+        blob: str,
+        target: Path,
+        abandoned: threading.Event,
+        sha256: str,
+        size: int | None = None,
+        version: "BlobVersion | None" = None,
+    ) -> None:
+        """A blob of the user's has a `version` to be checked against, instead of `sha256`."""
+        checksum = version.md5.hex() if version else sha256
         for _ in range(_FEW_TRIES):
             with target.open("wb") as file:
-                download = _Download(file, item, abandoned)
+                download = _Download(file, math.inf if size is None else size, version, abandoned)
                 try:
-                    self._retry(item.blob, download.resume, abandoned, progress=file.tell)
+                    self.retry(blob, download.resume, abandoned, progress=file.tell)
                 except Rejected as error:
-                    if not is_users or error.status not in (404, 412):
+                    if not version or error.status not in (404, 412):
                         raise
                     raise Explained(
-                        f"{item.blob} was changed or deleted after the driver looked at it. Leave a "
+                        f"{blob} was changed or deleted after the driver looked at it. Leave a "
                         "launch's blobs as they are until it has started, and the job's until it ends."
                     ) from None
-            if download.is_intact:
-                return
-        if is_users:
+                if size in (None, file.tell()) and checksum in ("", download.digest.hexdigest()):
+                    return
+        if version:
             raise Explained(
-                f"{item.blob} does not match its size or Content-MD5, in {_FEW_TRIES} downloads. "
+                f"{blob} does not match its size or Content-MD5, in {_FEW_TRIES} downloads. "
                 "Upload it again, or correct that property."
             )
         raise Explained(
-            f"The stored blob {item.blob!r} does not match its checksum, in {_FEW_TRIES} downloads. "
+            f"The stored blob {blob!r} does not match its checksum, in {_FEW_TRIES} downloads. "
             "Delete it from the storage account, so that it is uploaded again."
         )
 
     def put(self, blob: str, query: str, body: bytes | bytearray) -> None:
-        self._retry(blob, lambda url: put(url, query, body), threading.Event())
+        self.retry(blob, lambda url: _put(url, query, body, {}), threading.Event())
 
-    def create(self, blob: str, query: str, body: bytes | bytearray, md5: str) -> None:
-        """Like `put`, for the request that makes a blob appear, unless there is one already."""
-        headers = {"If-None-Match": "*", "x-ms-blob-content-md5": md5}
-        tries = 0
-
-        def attempt(url: str) -> None:
-            nonlocal tries
-            tries += 1
-            try:
-                put(url, query, body, headers)
-            except Rejected as error:
-                if error.status != 412 and error.code != "BlobAlreadyExists":
-                    raise
-                # An earlier try may have worked, and only its reply been lost.
-                if tries == 1 or _stored_md5(url) != md5:
-                    message = f"{blob} already exists, and is left as it is. Choose another outputs_to."
-                    raise Rejected(message, error.status, error.code) from None
-
-        self._retry(blob, attempt, threading.Event())
-
-    def _retry(
+    def retry(
         self,
         blob: str,
         attempt: Callable[[str], None],
@@ -136,7 +133,7 @@ class Storage:
                 url = self._link(blob, refused, abandoned)
                 refused = None
                 attempt(url)
-            except (_Forbidden, NoLink) as error:
+            except Forbidden as error:
                 refused = url
                 refusals += 1
                 if refusals == _FEW_TRIES:
@@ -174,47 +171,29 @@ class Storage:
         waited = now - max(self._released, self._last_success)
         return waited > _RETRY_AFTER_RELEASE_SECONDS and now - failing_since > 2
 
-    def _link(self, blob: str, refused: str | None, abandoned: threading.Event) -> str:
-        answer = asyncio.run_coroutine_threadsafe(self.links.url(blob, refused), self._loop)
-        ready = threading.Event()
-        answer.add_done_callback(lambda _: ready.set())
-        while not abandoned.is_set():
-            if ready.wait(0.1):
-                return answer.result()
-        answer.cancel()
-        raise Abandoned
-
 
 class _Download:
     """A download that carries on from where its last connection broke."""
 
-    def __init__(self, file: IO[bytes], item: Input, abandoned: threading.Event) -> None:
-        is_users = item.HasField("version")
-        self._algorithm = "md5" if is_users else "sha256"
-        self._checksum = item.version.md5.hex() if is_users else item.sha256
+    def __init__(
+        self, file: IO[bytes], most_bytes: float, version: "BlobVersion | None", abandoned: threading.Event
+    ) -> None:
+        self.digest = _new_digest("md5" if version else "sha256")
         # On every request, so that the parts of a resumed download are of one version.
-        self._conditions = {"If-Match": item.version.etag} if is_users else {}
+        self._conditions = {"If-Match": version.etag} if version else {}
         self._file = file
-        self._expected = item.size
+        self._most_bytes = most_bytes
         self._abandoned = abandoned
-        self._start_over()
-
-    @property
-    def is_intact(self) -> bool:
-        return self.size == self._expected and self._checksum in ("", self.digest.hexdigest())
-
-    def _start_over(self) -> None:
-        self.digest = _new_digest(self._algorithm)
-        self.size = 0
-        self._file.seek(0)
-        self._file.truncate()
 
     def resume(self, url: str) -> None:
-        headers = {"Range": f"bytes={self.size}-"} if 0 < self.size < self._expected else {}
-        with _request("GET", url, headers | self._conditions) as reply:
+        file = self._file
+        headers = {"Range": f"bytes={file.tell()}-"} if 0 < file.tell() < self._most_bytes else {}
+        with request("GET", url, headers | self._conditions) as reply:
             if reply.status != 206:
-                self._start_over()
-            while self.size <= self._expected:
+                self.digest = _new_digest(self.digest.name)
+                file.seek(0)
+                file.truncate()
+            while file.tell() <= self._most_bytes:
                 if self._abandoned.is_set():
                     raise Abandoned
                 with _network_errors_as_outages():
@@ -223,9 +202,8 @@ class _Download:
                     if reply.length:
                         raise _Outage("the connection closed early")
                     return
-                self._file.write(chunk)
+                file.write(chunk)
                 self.digest.update(chunk)
-                self.size += len(chunk)
 
 
 class Upload:
@@ -282,32 +260,56 @@ class NewBlob(Upload):
     _algorithm = "md5"
 
     def _finish(self, query: str, body: bytes | bytearray) -> None:
-        self._storage.create(self._blob, query, body, base64.b64encode(self.digest.digest()).decode())
+        md5 = base64.b64encode(self.digest.digest()).decode()
+        tries = 0
+
+        def attempt(url: str) -> None:
+            nonlocal tries
+            tries += 1
+            try:
+                _put(url, query, body, {"If-None-Match": "*", "x-ms-blob-content-md5": md5})
+            except Rejected as error:
+                if error.status != 412 and error.code != "BlobAlreadyExists":
+                    raise
+                # An earlier try may have worked, and only its reply been lost.
+                if tries == 1 or _stored_md5(url) != md5:
+                    message = f"{self._blob} already exists, and is left as it is. Choose another outputs_to."
+                    raise Rejected(message, error.status, error.code) from None
+
+        self._storage.retry(self._blob, attempt, threading.Event())
 
 
-def put(url: str, query: str, body: bytes | bytearray, extra: Mapping[str, str] | None = None) -> None:
+def _put(url: str, query: str, body: bytes | bytearray, extra: Mapping[str, str]) -> None:
     """One attempt at Put Blob or, given a query, at Put Block or Put Block List."""
-    headers = {"Content-Type": "application/octet-stream", **(extra or {})}
+    headers = {"Content-Type": "application/octet-stream", **extra}
     if query:
         url += ("&" if "?" in url else "?") + query
     else:
         headers["x-ms-blob-type"] = "BlockBlob"
-    _request("PUT", url, headers, body).close()
+    request("PUT", url, headers, body).close()
 
 
 def _stored_md5(url: str) -> str | None:
     # A SAS of the user's need not permit reading.
-    with contextlib.suppress(_Forbidden), _request("HEAD", url, {}) as reply:
+    with contextlib.suppress(Forbidden), request("HEAD", url, {}) as reply:
         return reply.headers.get("Content-MD5")
     return None
 
 
-def _request(
-    method: str, url: str, headers: Mapping[str, str], body: bytes | bytearray | None = None
+def request(
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    body: bytes | bytearray | None = None,
+    timeout: float = _SOCKET_TIMEOUT_SECONDS,
 ) -> "HTTPResponse":
+    """One attempt, which raises unless it succeeds. Follows no redirect, and never proxies loopback."""
+    from urllib.request import Request
+
+    headers = {"x-ms-version": _SERVICE_VERSION, **headers}
     with _network_errors_as_outages():
-        headers = {"x-ms-version": _SERVICE_VERSION, **headers}
-        reply = open_url(method, url, headers, body, timeout=_SOCKET_TIMEOUT_SECONDS)
+        opener = _opener(urlsplit(url).scheme, direct=is_loopback(url))
+        reply: HTTPResponse = opener.open(Request(url, body, headers, method=method), timeout=timeout)
     if 200 <= reply.status < 300:
         return reply
     # The body is never read, since Azure quotes the signature in it.
@@ -317,11 +319,36 @@ def _request(
     if reply.status in (408, 429) or reply.status >= 500:
         raise _Outage(cause, _retry_after(reply.headers.get("Retry-After", "0")))
     if reply.status in (401, 403):
-        raise _Forbidden(cause)
+        raise Forbidden(cause)
     remedy = (
         "Check that nothing deletes the job's blobs" if reply.status == 404 else "Check the storage account"
     )
     raise Rejected(f"Storage answered {cause} for {url.partition('?')[0]}. {remedy}.", reply.status, code)
+
+
+def is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+@functools.cache
+def _opener(scheme: str, *, direct: bool) -> "OpenerDirector":
+    import ssl
+    from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandler
+
+    opener = OpenerDirector()
+    opener.add_handler(HTTPHandler())
+    if scheme == "https":
+        # One context for all requests: loading the trusted roots takes tens of milliseconds.
+        opener.add_handler(HTTPSHandler(context=ssl.create_default_context()))
+    elif scheme != "http":
+        raise ValueError("The address is not an HTTP one.")
+    if not direct:
+        opener.add_handler(ProxyHandler())
+    return opener
 
 
 def _retry_after(header: str) -> float:
