@@ -53,7 +53,11 @@ class _End:
 
 def serve(make_shim: Callable[[], "Shim"]) -> NoReturn:
     async def run_and_exit() -> NoReturn:
-        code = await make_shim().run()  # A shim can be made only in a running loop.
+        try:
+            code = await make_shim().run()  # A shim can be made only in a running loop.
+        except Exception:
+            code = _CRASHED
+            log(traceback.format_exc())
         # No orderly exit: it would wait for gRPC's threads and for abandoned transfers.
         if code < 0:
             die_of(-code)

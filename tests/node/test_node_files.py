@@ -239,3 +239,15 @@ def test_output_link_is_renewed_while_the_process_runs(new_driver, storage):
 
     assert driver.end(process).HasField("outputs")
     assert "renewed0" not in storage.blobs
+
+
+def test_launches_that_save_a_folder_leave_no_threads_behind(driver):
+    def threads_after(launches):
+        for _ in range(launches):
+            driver.run("true", save_folder=b"saved", save_blob="saved")
+        return driver.shim.num_threads()
+
+    before = threads_after(3)
+    threads_after(30)
+
+    wait_until(lambda: driver.shim.num_threads() < before + 15)
