@@ -27,7 +27,6 @@ _BUILDER = (
     "node/bootstrap/*.py",
     "node/files/__init__.py",
     "node/files/storage.py",
-    "node/system/cache_entry.py",
     "node/system/guardian.py",
     "node/system/locks.py",
     "node/system/messages.py",

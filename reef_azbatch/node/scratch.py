@@ -63,7 +63,7 @@ class ScratchRoots:
             system_folder = SHORT_TEMPORARY_FOLDER
         work = Path(tempfile.mkdtemp(prefix="processes-", dir=task_folder))
         temporary = Path(tempfile.mkdtemp(prefix=_TEMPORARY_PREFIX, dir=system_folder))
-        return cls(work, temporary, locks.pin_folder(temporary))
+        return cls(work, temporary, locks.pin(temporary))
 
     def for_process(self, number: int) -> Scratch:
         return Scratch(self.work / str(number), self.temporary / str(number), self.work / f"{number}.config")
@@ -74,9 +74,6 @@ class ScratchRoots:
 
     def remove_abandoned(self) -> None:
         """Clear up after shims that were killed along with their guardians. Batch clears only its own."""
-        for folder in self.temporary.parent.glob(_TEMPORARY_PREFIX + "?" * 8):
-            with contextlib.suppress(OSError):
-                if time.time() - folder.lstat().st_mtime > _ABANDONED_AFTER_SECONDS:
-                    with locks.unless_pinned(folder) as abandoned:
-                        if abandoned:
-                            remove_tree(str(folder))
+        for used, folder in locks.by_last_use(self.temporary.parent, _TEMPORARY_PREFIX + "?" * 8):
+            if time.time() - used > _ABANDONED_AFTER_SECONDS:
+                locks.evict(folder)

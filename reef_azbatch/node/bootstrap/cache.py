@@ -1,6 +1,6 @@
 """What a node's tasks have built or downloaded, kept by content across jobs.
 
-<kind>-<key>/    an entry, as `cache_entry` describes it
+<kind>-<key>/    an entry, as `locks` describes it
     content/     filled in place, since a virtual environment cannot be moved
     ready        made last and removed first: without it, the content counts for nothing
     failed       the job and the message of the latest installer that failed
@@ -13,9 +13,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from reef_azbatch.node.system import locks
-from reef_azbatch.node.system.cache_entry import READY_FILE, acquire, by_last_use, evict
 from reef_azbatch.node.system.guardian import remove_tree
+from reef_azbatch.node.system.locks import READY_FILE, acquire, by_last_use, evict, is_unpinned
 from reef_azbatch.node.system.messages import Explained
 
 KEPT_UNUSED = 4  # Of each kind.
@@ -51,7 +50,7 @@ class Cache:
         """Remove unused entries, except for the latest few. Return whether any went."""
         unused, removed = 0, False
         for used, folder in reversed(by_last_use(self.root, f"{kind}-*")):
-            unused += locks.is_unpinned(folder)
+            unused += is_unpinned(folder)
             if unused > KEPT_UNUSED or time.time() - used > KEPT_SECONDS:
                 removed |= evict(folder)
         return removed

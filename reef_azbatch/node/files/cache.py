@@ -1,6 +1,6 @@
 """The node's cache of input files, which all its shims share. Everything here blocks.
 
-    <sha256>-<size>/    an entry, as `cache_entry` describes it
+    <sha256>-<size>/    an entry, as `locks` describes it
         partial*        the work in progress of whoever is building it
         444, 555, ...   the content, once for each mode that hard links to it need
         tree/           the content unpacked: `files/` and a `manifest`
@@ -22,7 +22,7 @@ from pathlib import Path
 
 from reef_azbatch.node.files.storage import Abandoned, Storage
 from reef_azbatch.node.system import locks, remove_tree
-from reef_azbatch.node.system.cache_entry import LOCK_FILE, acquire, by_last_use, evict, pin
+from reef_azbatch.node.system.locks import LOCK_FILE, acquire, by_last_use, evict, pin
 from reef_azbatch.node.system.messages import Explained
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol.shim_pb2 import Input

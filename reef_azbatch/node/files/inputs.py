@@ -11,7 +11,7 @@ from pathlib import Path
 from reef_azbatch.node.files.cache import HardLinks, InputCache, written_to
 from reef_azbatch.node.files.links import SignedLinks
 from reef_azbatch.node.files.storage import Storage
-from reef_azbatch.node.system.cache_entry import pin
+from reef_azbatch.node.system.locks import pin
 from reef_azbatch.node.system.messages import Explained, presentable
 from reef_azbatch.node.system.threads import Threads, finish_before_cancel
 from reef_azbatch.protocol.archive import UnsafeArchive

@@ -1,10 +1,22 @@
-"""Locks between the tasks of a node. Each is a file descriptor, so it dies with its holders."""
+"""Locks between the tasks of a node, and the cache entries that they guard. Everything here blocks.
+
+Each lock is a file descriptor, so it dies with its holders.
+
+An entry, of input files or of an environment, is a folder that is named for its content. One process on the
+node builds it while the others wait. It is pinned while in use, only an unpinned entry is evicted, and its
+modification time is its last use.
+"""
 
 import contextlib
 import fcntl
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from reef_azbatch.node.system.guardian import remove_tree
+
+LOCK_FILE = "lock"  # Held by whoever is building the entry.
+READY_FILE = "ready"  # For content that cannot show by itself that it is whole.
 
 
 def user_id() -> int:
@@ -25,7 +37,7 @@ def try_lock_file(path: Path) -> int | None:
 
 
 @contextlib.contextmanager
-def lock_file(path: Path, while_waiting: Callable[[], None] | None = None) -> Iterator[int]:
+def _lock_file(path: Path, while_waiting: Callable[[], None] | None) -> Iterator[int]:
     """Hold a file's lock for the block. `while_waiting` pauses between tries, or raises to give up."""
     with path.open("w") as file:
         while while_waiting and not _try_lock(file.fileno()):
@@ -37,8 +49,8 @@ def lock_file(path: Path, while_waiting: Callable[[], None] | None = None) -> It
             fcntl.flock(file, fcntl.LOCK_UN)  # A daemon that a child left behind may share it.
 
 
-def pin_folder(path: Path) -> int:
-    """Make a folder if need be, and keep `unless_pinned` away until the descriptor is closed."""
+def pin(path: Path) -> int:
+    """Make a folder if need be, keep it from eviction until the descriptor is closed, and count a use."""
     while True:
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -49,6 +61,8 @@ def pin_folder(path: Path) -> int:
             continue
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         if _is_still_at(descriptor, path):
+            with contextlib.suppress(OSError):
+                os.utime(path)
             return descriptor
         os.close(descriptor)
 
@@ -66,6 +80,47 @@ def unless_pinned(path: Path) -> Iterator[bool]:
 def is_unpinned(path: Path) -> bool:
     with contextlib.suppress(OSError), unless_pinned(path) as unpinned:
         return unpinned
+    return False
+
+
+def acquire(
+    folder: Path,
+    is_ready: Callable[[], bool],
+    build: Callable[[int], None],
+    while_waiting: Callable[[], None] | None = None,
+) -> int:
+    """Return an entry's pin once it is ready, calling `build` unless another process gets there first.
+
+    `build` may find what a killed build left. It gets the lock, to pass to a child that could outlive us.
+    """
+    descriptor = pin(folder)
+    try:
+        if not is_ready():
+            with _lock_file(folder / LOCK_FILE, while_waiting) as lock:
+                if not is_ready():
+                    build(lock)
+    except Exception:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def by_last_use(root: Path, pattern: str) -> list[tuple[float, Path]]:
+    """The time of last use and the folder of each matching entry, the oldest first."""
+    entries = []
+    for folder in root.glob(pattern):
+        with contextlib.suppress(OSError):
+            entries.append((folder.stat().st_mtime, folder))
+    return sorted(entries)
+
+
+def evict(folder: Path) -> bool:
+    """Remove an entry unless it is pinned, and return whether it went."""
+    with contextlib.suppress(OSError), unless_pinned(folder) as unused:
+        if unused:
+            (folder / READY_FILE).unlink(missing_ok=True)  # First, in case the removal is cut short.
+            remove_tree(str(folder))
+            return True
     return False
 
 
