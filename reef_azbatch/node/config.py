@@ -1,16 +1,19 @@
 """The shim's settings, from the environment of its Batch task."""
 
-import base64
+import contextlib
 import math
 import re
+from base64 import b64decode
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from reef_azbatch.node.system.messages import Explained
 from reef_azbatch.protocol.contract import ShimVariable
 
 T = TypeVar("T")
+Number = TypeVar("Number", int, float)
 
 _REQUIRED = (
     ShimVariable.DRIVER,
@@ -20,10 +23,6 @@ _REQUIRED = (
     "AZ_BATCH_NODE_ID",
     "AZ_BATCH_NODE_SHARED_DIR",
 )
-
-
-class Misconfigured(Exception):
-    """The shim cannot run with these settings, or on this node."""
 
 
 @dataclass(frozen=True)
@@ -48,70 +47,53 @@ class Config:
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Config":
         if missing := [name for name in _REQUIRED if not environment.get(name)]:
-            raise Misconfigured(
+            raise Explained(
                 f"{missing[0]} is not set. A driver starts this program as a Batch task; "
                 "to run a command yourself, use `reef-azbatch run`."
             )
 
-        def read(name: str, parse: Callable[[str], T], expected: str, default: str = "") -> T:
-            try:
-                return parse(environment.get(name) or default)
-            except ValueError:
-                raise Misconfigured(
-                    f"{name} is not {expected}. Use the same version of reef-azbatch on the driver and nodes."
-                ) from None
+        def read(name: str, expected: str, parse: Callable[[str], T], is_valid: Callable[[T], bool]) -> T:
+            with contextlib.suppress(ValueError):
+                if is_valid(value := parse(environment[name])):
+                    return value
+            raise Explained(
+                f"{name} is not {expected}. Use the same version of reef-azbatch on the driver and nodes."
+            )
+
+        def number(name: str, unit: str, parse: Callable[[str], Number], default: Number) -> Number:
+            if not environment.get(name):
+                return default
+            return read(name, f"a number of {unit}", parse, lambda value: value >= 0)
 
         return cls(
-            driver=read(ShimVariable.DRIVER, _address, "of the form host:port"),
-            certificate=read(ShimVariable.CERTIFICATE, _certificate, "a PEM certificate in base64"),
-            token=read(ShimVariable.TOKEN, _token, "printable ASCII"),
+            driver=read(ShimVariable.DRIVER, "of the form host:port", str, _is_address),
+            certificate=read(ShimVariable.CERTIFICATE, "a PEM certificate in base64", b64decode, _is_pem),
+            token=read(ShimVariable.TOKEN, "printable ASCII", str, _is_printable_ascii),
             proxy=environment.get("grpc_proxy", ""),
             locator=environment.get(ShimVariable.LOCATOR, ""),
-            connect_timeout=read(ShimVariable.CONNECT_TIMEOUT, _timeout, "a number of seconds", "120"),
-            orphan_timeout=read(ShimVariable.ORPHAN_TIMEOUT, _timeout, "a number of seconds", "600"),
+            # Zero switches a timeout off.
+            connect_timeout=number(ShimVariable.CONNECT_TIMEOUT, "seconds", float, 120) or math.inf,
+            orphan_timeout=number(ShimVariable.ORPHAN_TIMEOUT, "seconds", float, 600) or math.inf,
             task_id=environment["AZ_BATCH_TASK_ID"],
             container_id=environment.get(ShimVariable.CONTAINER_ID) or environment["AZ_BATCH_TASK_ID"],
             node_id=environment["AZ_BATCH_NODE_ID"],
             task_folder=Path(environment.get("AZ_BATCH_TASK_WORKING_DIR", "")).absolute(),
             shared_folder=Path(environment["AZ_BATCH_NODE_SHARED_DIR"]).absolute(),
-            cores=read(ShimVariable.CORES, _amount, "a number of cores", "1"),
-            memory=read(ShimVariable.MEMORY, _count, "a number of bytes", "0"),
-            gpus=read(ShimVariable.GPUS, _count, "a number of GPUs", "0"),
-            node_gpus=read(ShimVariable.NODE_GPUS, _count, "a number of GPUs", "0"),
+            cores=number(ShimVariable.CORES, "cores", float, 1),
+            memory=number(ShimVariable.MEMORY, "bytes", int, 0),
+            gpus=number(ShimVariable.GPUS, "GPUs", int, 0),
+            node_gpus=number(ShimVariable.NODE_GPUS, "GPUs", int, 0),
         )
 
 
-def _address(text: str) -> str:
-    if not re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+):\d+", text) or int(text.rpartition(":")[2]) > 65535:
-        raise ValueError
-    return text
+def _is_address(text: str) -> bool:
+    match = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+):(?P<port>\d+)", text)
+    return match is not None and int(match["port"]) <= 65535
 
 
-def _certificate(text: str) -> bytes:
-    pem = base64.b64decode(text)
-    if b"BEGIN CERTIFICATE" not in pem:
-        raise ValueError
-    return pem
+def _is_pem(data: bytes) -> bool:
+    return b"BEGIN CERTIFICATE" in data
 
 
-def _token(text: str) -> str:
-    if not (text.isascii() and text.isprintable()):
-        raise ValueError
-    return text
-
-
-def _amount(text: str) -> float:
-    if not float(text) >= 0:
-        raise ValueError
-    return float(text)
-
-
-def _timeout(text: str) -> float:
-    """Zero switches a timeout off."""
-    return _amount(text) or math.inf
-
-
-def _count(text: str) -> int:
-    if int(text) < 0:
-        raise ValueError
-    return int(text)
+def _is_printable_ascii(text: str) -> bool:
+    return text.isascii() and text.isprintable()

@@ -3,25 +3,19 @@
 import os
 import random
 import time
-from dataclasses import dataclass
 
-from reef_azbatch.node.config import Config, Misconfigured
+from reef_azbatch.node.config import Config
 from reef_azbatch.node.system import locks
+from reef_azbatch.node.system.messages import Explained
 
 # Batch frees a slot a little before the last container's processes are all dead.
 LONGEST_WAIT_SECONDS = 30.0
 
 
-@dataclass(frozen=True)
-class GpuClaim:
-    devices: list[int]
-    locks: list[int]
-
-
-def claim_gpus(config: Config) -> GpuClaim:
-    """Take all the devices that the container needs, or none. They are held until the locks close."""
+def claim_gpus(config: Config) -> dict[int, int]:
+    """Take all the devices that the container needs, or none. Return the lock that holds each device."""
     if config.gpus > config.node_gpus:
-        raise Misconfigured(
+        raise Explained(
             f"The container needs {config.gpus} GPUs, but node {config.node_id} has {config.node_gpus}. "
             "Request fewer, or use a pool with larger nodes."
         )
@@ -29,27 +23,26 @@ def claim_gpus(config: Config) -> GpuClaim:
     deadline = time.monotonic() + timeout
     while True:
         claim = _take_free_devices(config)
-        if len(claim.devices) == config.gpus:
+        if len(claim) == config.gpus:
             return claim
-        for lock in claim.locks:
+        for lock in claim.values():
             os.close(lock)
         if time.monotonic() > deadline:
-            raise Misconfigured(
+            raise Explained(
                 f"The container needs {config.gpus} of the {config.node_gpus} GPUs on node {config.node_id}, "
-                f"but after {timeout:g} s only {len(claim.devices)} were free. "
+                f"but after {timeout:g} s only {len(claim)} were free. "
                 "Check that all jobs on this pool agree on the size of its nodes."
             )
         # At random, so that two shims do not keep taking half each.
         time.sleep(random.uniform(0.02, 0.2))
 
 
-def _take_free_devices(config: Config) -> GpuClaim:
-    claim = GpuClaim([], [])
+def _take_free_devices(config: Config) -> dict[int, int]:
+    claim: dict[int, int] = {}
     for device in range(config.node_gpus):
-        if len(claim.devices) == config.gpus:
+        if len(claim) == config.gpus:
             break
         lock = locks.try_lock_file(config.shared_folder / f"reef-azbatch-gpu-{device}.lock")
         if lock is not None:
-            claim.devices.append(device)
-            claim.locks.append(lock)
+            claim[device] = lock
     return claim

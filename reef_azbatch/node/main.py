@@ -6,11 +6,11 @@ import sys
 from typing import NoReturn
 
 from reef_azbatch.node import skip_ssl_import  # noqa: F401
-from reef_azbatch.node.config import Config, Misconfigured
+from reef_azbatch.node.config import Config
 from reef_azbatch.node.gpus import claim_gpus
 from reef_azbatch.node.scratch import ScratchRoots
-from reef_azbatch.node.system import kernel, startup
-from reef_azbatch.node.system.messages import describe, log
+from reef_azbatch.node.system import startup
+from reef_azbatch.node.system.messages import Explained, describe, log
 from reef_azbatch.protocol.contract import ShimExit, ShimVariable
 
 HELP = """\
@@ -35,12 +35,12 @@ def main() -> NoReturn:
         sys.exit(0)
     try:
         if arguments:
-            raise Misconfigured("This command takes no arguments. See --help.")
+            raise Explained("This command takes no arguments. See --help.")
         config = Config.from_environment(os.environ)
         # Claimed before the fork, so that the devices stay taken while either half lives.
         gpus = claim_gpus(config)
         roots = ScratchRoots.create(config.task_folder)
-    except Misconfigured as error:
+    except Explained as error:
         log(str(error))
         sys.exit(ShimExit.MISCONFIGURED)
     except OSError as error:
@@ -50,11 +50,10 @@ def main() -> NoReturn:
     for name in [name for name in os.environ if name.startswith(ShimVariable.PREFIX)]:
         del os.environ[name]
     guardian_socket = startup.fork_guardian(
-        scratch=[roots.work, roots.temporary], locks=[*gpus.locks, roots.lock], secret=config.token
+        scratch=[roots.work, roots.temporary], locks=[*gpus.values(), roots.lock], secret=config.token
     )
     inherited = dict(os.environb)
     _configure_grpc()
-    kernel.use_one_heap()
 
     # Only now, since gRPC starts threads that a fork would lose.
     gc.disable()  # All that is imported stays, so there is nothing to collect, now or later.
@@ -62,7 +61,7 @@ def main() -> NoReturn:
 
     gc.freeze()
     gc.enable()
-    serve(lambda: Shim(config, gpus.devices, roots, inherited, guardian_socket))
+    serve(lambda: Shim(config, list(gpus), roots, inherited, guardian_socket))
 
 
 def _configure_grpc() -> None:

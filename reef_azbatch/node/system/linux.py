@@ -25,11 +25,16 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def wake_when_parent_dies() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+def set_up_shim(secret: str) -> None:
+    """Call it before any thread starts."""
+    adopt_orphans()
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)  # So that even a frozen shim sees its guardian's death.
+    _erase_from_initial_environment(secret)
+    with contextlib.suppress(AttributeError):
+        _libc.mallopt(_M_ARENA_MAX, 1)  # glibc would give each thread a heap that cannot be trimmed.
 
 
-def erase_from_initial_environment(secret: str) -> None:
+def _erase_from_initial_environment(secret: str) -> None:
     """/proc shows the environment that a process began with, whatever it has unset since."""
     with contextlib.suppress(OSError, IndexError):
         start = int(_stat_fields("self")[47])
@@ -69,12 +74,6 @@ def unshared_memory(process: ProcessInfo) -> int:
     except OSError:
         return 0
     return (int(sizes.get(b"Pss", 0)) - int(sizes.get(b"Pss_File", 0))) * 1024
-
-
-def use_one_heap() -> None:
-    """Call it before any thread starts. glibc would give each a heap that `malloc_trim` cannot shrink."""
-    with contextlib.suppress(AttributeError):
-        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def return_free_memory() -> None:

@@ -15,12 +15,8 @@ def adopt_orphans() -> None:
     """Orphans go to the system here, so the guardian is told of process groups instead."""
 
 
-def wake_when_parent_dies() -> None:
-    """A frozen shim sees its guardian's death only when something else wakes it."""
-
-
-def erase_from_initial_environment(secret: str) -> None:
-    """The same user can go on reading it."""
+def set_up_shim(secret: str) -> None:
+    """Here the same user can go on reading the secret, and a guardian's death wakes no frozen shim."""
 
 
 def mark_next_child(mark: int) -> None:
@@ -38,10 +34,6 @@ def unshared_memory(process: ProcessInfo) -> int:
         return process.resident
     except psutil.Error:
         return 0
-
-
-def use_one_heap() -> None:
-    """Only glibc needs telling."""
 
 
 def return_free_memory() -> None:

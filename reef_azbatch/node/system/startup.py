@@ -50,9 +50,7 @@ def fork_guardian(*, scratch: Sequence[Path], locks: Sequence[int], secret: str)
     guardian_end.close()
     # A kill of the task's process group must leave one of the two to clean up.
     os.setsid()
-    kernel.adopt_orphans()
-    kernel.wake_when_parent_dies()
-    kernel.erase_from_initial_environment(secret)
+    kernel.set_up_shim(secret)
     return GuardianSocket(shim_end)
 
 
