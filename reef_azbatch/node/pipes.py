@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Sequence
+from typing import IO
 
 from reef_azbatch.protocol.contract import OUTPUT_WINDOW_BYTES, STDERR_TAIL_BYTES
 from reef_azbatch.protocol.shim_pb2 import Message, Output
@@ -17,19 +18,19 @@ _MOST_FINAL_READS = 256
 
 
 class Pipes:
-    def __init__(self, process_id: str, pipes: Sequence[int], send: Callable[[Message], None]) -> None:
+    def __init__(self, process_id: str, pipes: Sequence[IO[bytes]], send: Callable[[Message], None]) -> None:
         self.stderr_tail = b""
         self._process_id = process_id
         self._send = send
         self._loop = asyncio.get_running_loop()
         self._stderr = pipes[1]
         self._open = list(pipes)
-        self._watched: set[int] = set()
-        self._resting: set[int] = set()
+        self._watched: set[IO[bytes]] = set()
+        self._resting: set[IO[bytes]] = set()
         self._room = OUTPUT_WINDOW_BYTES
         self._last_heard = time.monotonic()
         for pipe in pipes:
-            os.set_blocking(pipe, False)
+            os.set_blocking(pipe.fileno(), False)
         self._update_watches()
 
     @property
@@ -51,7 +52,7 @@ class Pipes:
                     break
             self._close(pipe)
 
-    def _on_readable(self, pipe: int) -> None:
+    def _on_readable(self, pipe: IO[bytes]) -> None:
         size = self._forward(pipe, min(_READ_BYTES, self._room))
         if size == 0:
             self._close(pipe)
@@ -60,29 +61,28 @@ class Pipes:
             self._loop.call_later(_REST_SECONDS, self._end_rest, pipe)
         self._update_watches()
 
-    def _end_rest(self, pipe: int) -> None:
+    def _end_rest(self, pipe: IO[bytes]) -> None:
         self._resting.discard(pipe)
         self._update_watches()
 
-    def _forward(self, pipe: int, most: int) -> int | None:
+    def _forward(self, pipe: IO[bytes], most: int) -> int | None:
         """Return how much was sent: 0 at the pipe's end, and None if it is merely empty."""
-        try:
-            data = os.read(pipe, most)
-        except BlockingIOError:
+        data: bytes | None = pipe.read(most)
+        if data is None:
             return None
         if data:
             self._room -= len(data)
             self._last_heard = time.monotonic()
-            is_stderr = pipe == self._stderr
+            is_stderr = pipe is self._stderr
             if is_stderr:
                 self.stderr_tail = (self.stderr_tail + data)[-STDERR_TAIL_BYTES:]
             self._send(Message(output=Output(process_id=self._process_id, stderr=is_stderr, data=data)))
         return len(data)
 
-    def _close(self, pipe: int) -> None:
+    def _close(self, pipe: IO[bytes]) -> None:
         self._open.remove(pipe)
         self._update_watches()
-        os.close(pipe)
+        pipe.close()
 
     def _update_watches(self) -> None:
         wanted = set(self._open) - self._resting if self._room > 0 else set()

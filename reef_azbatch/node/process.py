@@ -285,12 +285,9 @@ class Process:
 
     async def _wait_for_change(self, seconds: float) -> None:
         self._changed.clear()
-        timer = (
-            None if seconds == math.inf else asyncio.get_running_loop().call_later(seconds, self._changed.set)
-        )
+        timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
         await self._changed.wait()
-        if timer is not None:
-            timer.cancel()
+        timer.cancel()
 
     def _end(self, reason: "shim_pb2.EndReason.ValueType", detail: str, grace: float) -> None:
         """Begin to end the process, or hasten its end. The first reason stands."""

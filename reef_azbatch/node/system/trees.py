@@ -20,6 +20,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, cast
 
 from reef_azbatch.node.system import kernel
 from reef_azbatch.node.system.guardian import send_signal
@@ -56,7 +57,7 @@ class Tree:
     ended: asyncio.Future[Ending]  # Of the main process.
     pid: int = 0
     started: float = 0.0
-    pipes: list[int] = field(default_factory=list)  # stdout and stderr, for the caller to close.
+    pipes: list[IO[bytes]] = field(default_factory=list)  # stdout and stderr, for the caller to close.
 
     def signal_main_group(self, number: int) -> None:
         if not self.ended.done():
@@ -237,32 +238,22 @@ def unread_bytes(pipe: int) -> int:
 
 def _spawn(tree: Tree, command: Command, before: Callable[[], None]) -> None:
     before()
-    pipes: list[tuple[int, int]] = []
-    try:
-        for _ in range(2):
-            pipes.append(os.pipe())
-        kernel.mark_next_child(tree.mark)
-        tree.started = time.monotonic()
-        child = subprocess.Popen(
-            command.argv,
-            env=command.environment,
-            cwd=command.folder,
-            stdin=subprocess.DEVNULL,
-            stdout=pipes[0][1],
-            stderr=pipes[1][1],
-            start_new_session=True,
-            pass_fds=command.descriptors,
-        )
-    except Exception:
-        for reader, _writer in pipes:
-            os.close(reader)
-        raise
-    finally:
-        for _reader, writer in pipes:
-            os.close(writer)
+    kernel.mark_next_child(tree.mark)
+    tree.started = time.monotonic()
+    child = subprocess.Popen(
+        command.argv,
+        bufsize=0,
+        env=command.environment,
+        cwd=command.folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        pass_fds=command.descriptors,
+    )
     child.returncode = 0  # The loop reaps every child, so Popen must not try to.
     tree.pid = child.pid
-    tree.pipes = [reader for reader, _writer in pipes]
+    tree.pipes = cast(list[IO[bytes]], [child.stdout, child.stderr])
 
 
 def _signal_groups(members: Iterable[ProcessInfo], number: int) -> None:
