@@ -20,14 +20,13 @@ from reef_azbatch.protocol import shim_pb2 as wire
 from reef_azbatch.protocol.contract import MAX_MESSAGE_BYTES
 from reef_azbatch.storage.content import store_input
 from reef_azbatch.storage.file_scan import Entry, LocalPiece, LoneFile, Pack, Piece, Remote, Snapshot
+from reef_azbatch.storage.folder_contents import TIMESTAMP_GRAIN_SECONDS
 from reef_azbatch.storage.layout import input_blob, output_blob, saved_blob
 from reef_azbatch.units import format_size
 
 T = TypeVar("T")
 
 PARALLEL_PIECES = 4
-# Some file systems keep times this coarsely, so a file this fresh can change without showing it.
-TIMESTAMP_GRAIN_SECONDS = 2.0
 
 
 @dataclass(frozen=True)

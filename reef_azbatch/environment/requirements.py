@@ -18,7 +18,7 @@ from reef_azbatch.environment.this_package import NAME, ROOT, is_checkout
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE
 from reef_azbatch.protocol.redaction import redact
-from reef_azbatch.storage.folder_contents import Walker
+from reef_azbatch.storage.folder_contents import Walker, is_left_out
 
 _ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
 # Valid as the names of packages, but never meant so.
@@ -178,8 +178,8 @@ class _Collector:
         return f"./{name}"
 
     def _archives(self, folder: Path, *endings: str) -> list[Path]:
-        # By a walker that is never asked to report, since nobody expects the folder's other files to go.
-        return [found.path for found in Walker().top_files(folder) if found.name.endswith(endings)]
+        found = (path for path in sorted(folder.iterdir()) if path.name.endswith(endings))
+        return [path for path in found if path.is_file() and not is_left_out(path.name, folder)]
 
     def _ship(self, path: Path) -> str:
         if path not in self._shipped:

@@ -12,7 +12,7 @@ from reef_azbatch.settings.parsers import read_toml
 
 FILE_NAME = "reef-azbatch.toml"
 FILES_READ: set[Path] = set()  # So that none is shipped, whatever its name.
-KEYS_LOADED: set[bytes] = set()  # So that no script or other settings file is shipped with one.
+KEYS_LOADED: set[bytes] = set()  # As files may spell them, so that none is shipped with one.
 VARIABLE_PREFIX = "REEF_AZBATCH_"
 ACCOUNT_VARIABLES = {
     "endpoint": "AZURE_BATCH_ENDPOINT",
@@ -37,7 +37,10 @@ def parse(parsers: Parsers, name: str, value: object, label: str) -> Any:
 
 def remember_keys(access_key: str | None, connection_string: str | None) -> None:
     keys = [access_key or "", *re.findall(r"(?i)AccountKey=([^;\s]+)", connection_string or "")]
-    KEYS_LOADED.update(os.fsencode(key) for key in keys if len(key) >= 16)  # A stand-in would match words.
+    for key in (key for key in keys if len(key) >= 16):  # A stand-in would match words.
+        # JSON and URLs escape these signs. Without its last byte, UTF-16 matches in either byte order.
+        part = run if len(run := max(re.split("[+/=]", key), key=len)) >= 20 else key
+        KEYS_LOADED.update((os.fsencode(part), part.encode("utf-16-le", "replace")[:-1]))
 
 
 def from_arguments(parsers: Parsers, values: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 The rule is for what a folder holds. A path that the user names is never judged.
 """
 
+import contextlib
 import errno
 import fnmatch
 import functools
@@ -10,20 +11,19 @@ import logging
 import os
 import re
 import stat
+import time
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from enum import Enum
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol.archive import MAX_DEPTH
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import read_toml
 from reef_azbatch.settings.sources import FILE_NAME, FILES_READ, KEYS_LOADED, variable_of
-
-if TYPE_CHECKING:
-    from reef_azbatch.storage.git_ignore import GitIgnore
+from reef_azbatch.storage.git_ignore import GitIgnore
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 FORMAT_FILE = ".reef-format"
 SWEEP_FOLDER, SWEEP_LOCK = ".sweep", "lock"  # They mark a map's results folder.
 MOST_NAMES_REPORTED = 8
+# Some file systems keep times this coarsely, so a file this fresh can change without showing it.
+TIMESTAMP_GRAIN_SECONDS = 2.0
 
 
 class Reason(Enum):
@@ -60,12 +62,14 @@ _VERSION_CONTROL = _any_of(".git", ".hg", ".svn", ".bzr", ".jj")
 _LITTER = _any_of("__pycache__", ".DS_Store", ".ipynb_checkpoints", ".#*", "#*#", "*~", ".*.sw[a-p]")
 _LITTER_IN_CODE = _any_of("*.pyc", "*.egg-info", ".cache", ".*_cache", ".hypothesis", ".idea", ".vscode")
 _ENVIRONMENTS_IN_CODE = (".venv", ".tox", ".nox", "node_modules")
-# Only these are opened to see if they hold our settings or keys, since a folder may have a million files.
-_MAY_BE_SETTINGS = re.compile(r"toml|settings|\.(conf|config|cfg|ini|sh)$|^\.?[a-z_-]+$", re.IGNORECASE)
-_LARGEST_SETTINGS_FILE = 256 << 10
+_LARGEST_SEARCHED_FILE, _LARGEST_SETTINGS_FILE = 16 << 20, 256 << 10
 _SETTINGS = {setting.name for setting in fields(Settings)}
 _SECRET_SETTINGS = {setting.name for setting in fields(Settings) if not setting.repr}
-_SECRET_SETTING = re.compile("|".join(_SECRET_SETTINGS).replace("_", "[-_]").encode(), re.IGNORECASE)
+# Only a file that begins by setting one of ours is worth parsing.
+_FIRST_NAME = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s*#.*\n)*\s*[\"']?([\w-]+)[\"']?\s*=")
+# The versions of files in which nothing was found, so that a folder's next launch reads none of them.
+_SEARCHED: set[tuple[int, ...]] = set()
+_MOST_REMEMBERED = 250_000
 _LEADS_NOWHERE = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 
 
@@ -73,16 +77,6 @@ class Found(NamedTuple):
     name: str  # Under the folder that was walked.
     path: Path
     status: os.stat_result
-
-
-@dataclass(frozen=True)
-class _Level:
-    """A folder that is being walked."""
-
-    path: Path
-    prefix: str
-    names: Iterator[str]
-    ignore: "GitIgnore | None"
 
 
 class Walker:
@@ -103,28 +97,19 @@ class Walker:
         """For a package that may lie in a virtual environment, all of which git ignores."""
         return self._walk(folder)
 
-    def top_files(self, folder: Path) -> Iterator[Found]:
-        return self._walk(folder, descend=False)
-
     def module(self, folder: Path) -> Iterator[Found]:
         """As `data`, and without caches or what git ignores."""
-        return self._walk(folder, whole=True) if _is_on_a_node() else self._code(folder, ())
+        return self._walk(folder, whole=True) if _is_on_a_node() else self._walk(folder, code=True)
 
     def project(self, folder: Path) -> Iterator[Found]:
         """As `module`. A backend would put a stale `build` into the wheel."""
-        return self._code(folder, ("build", "dist"))
+        return self._walk(folder, code=True, built=("build", "dist"))
 
     def report(self, remedy: str, named: Iterable[Path] = ()) -> None:
         """Say in one line what was left out and not `named`, unless this process has said so already."""
-        if not self._left_out:
-            return
         shipped = set(map(os.path.abspath, named))
-        told = [
-            (reason, path)
-            for reason in Reason
-            for path, why in self._left_out.items()
-            if why is reason and os.path.abspath(path) not in shipped
-        ]
+        told = [(why, path) for path, why in self._left_out.items() if os.path.abspath(path) not in shipped]
+        told.sort(key=lambda item: list(Reason).index(item[0]))
         groups: dict[Reason, list[str]] = {}
         for reason, path in told[:MOST_NAMES_REPORTED]:
             groups.setdefault(reason, []).append(_shown(path))
@@ -143,82 +128,64 @@ class Walker:
     def _is_results(self, status: os.stat_result) -> bool:
         return self._results is not None and os.path.samestat(status, self._results)
 
-    def _code(self, folder: Path, built: Collection[str]) -> Iterator[Found]:
-        from reef_azbatch.storage.git_ignore import GitIgnore  # A node lacks pathspec.
-
-        return self._walk(folder, ignore=GitIgnore.of_named(folder), built=built)
-
     def _walk(
-        self,
-        top: Path,
-        *,
-        whole: bool = False,
-        descend: bool = True,
-        ignore: "GitIgnore | None" = None,
-        built: Collection[str] = (),
+        self, top: Path, *, whole: bool = False, code: bool = False, built: Collection[str] = ()
     ) -> Iterator[Found]:
-        levels = [_Level(top, "", iter(sorted(os.listdir(top))), ignore)]
-        while levels:
-            level = levels[-1]
-            if (name := next(level.names, None)) is None:
-                levels.pop()
-                continue
-            path = level.path / name
+        ignore = GitIgnore.of_named(top) if code else None
+        # The next is last. Each has the patterns of its folder.
+        pending = [(name, ignore) for name in sorted(os.listdir(top), reverse=True)]
+        while pending:
+            name, ignore = pending.pop()
+            path, depth = top / name, name.count("/")
             if (status := _status(path, follow=False)) is None:
                 continue  # It has gone since the folder was listed.
             if is_link := stat.S_ISLNK(status.st_mode):
                 status = _status(path) or status
             is_folder = stat.S_ISDIR(status.st_mode)
-            if is_folder and not descend:
-                continue
-            reason = None
-            if not whole:
-                reason = _why_omit(path, status) or (_why_omit_link(path, status, top) if is_link else None)
-            if not reason and level.ignore:
-                reason = _why_omit_code(path, is_folder, level.ignore, () if level.prefix else built)
-            if reason := reason or self._why_omit_special(path, status, is_link, levels):
+            reason = None if whole else _why_omit(path, status) or _why_omit_link(path, status, top, is_link)
+            if not reason and ignore:
+                reason = _why_omit_code(path, is_folder, ignore, () if depth else built)
+            if not reason and not whole and _holds_secrets(path, status):  # Last, since it reads the file.
+                reason = Reason.SECRET
+            if reason := reason or self._why_omit_special(path, status, is_link, depth):
                 if reason is not Reason.LITTER:
                     self._left_out[path] = reason
                 continue
-            found = Found(level.prefix + name, path, status)
-            if len(levels) > MAX_DEPTH:
+            if depth >= MAX_DEPTH:
                 raise BadInput(
-                    f"Cannot ship {top}: {found.name.partition('/')[0]!r} in it is past the limit of "
+                    f"Cannot ship {top}: {name.partition('/')[0]!r} in it is past the limit of "
                     f"{MAX_DEPTH} levels of folders. Ship an archive."
                 )
             if is_folder:
                 try:
-                    names = iter(sorted(os.listdir(path)))
+                    children = sorted(os.listdir(path), reverse=True)
                 except FileNotFoundError:
                     continue
-                inside = level.ignore and level.ignore.enter(path)
-                levels.append(_Level(path, f"{found.name}/", names, inside))
-            yield found
+                inside = ignore and ignore.enter(path)
+                pending += ((f"{name}/{child}", inside) for child in children)
+            yield Found(name, path, status)
 
-    def _why_omit_special(
-        self, path: Path, status: os.stat_result, is_link: bool, levels: list[_Level]
-    ) -> Reason | None:
+    def _why_omit_special(self, path: Path, status: os.stat_result, link: bool, depth: int) -> Reason | None:
         if not stat.S_ISDIR(status.st_mode):
             return None if stat.S_ISREG(status.st_mode) else Reason.UNUSABLE
         if self._is_results(status):
             return Reason.RESULTS
-        if is_link and any(level.path.resolve().is_relative_to(path.resolve()) for level in levels):
-            return Reason.UNUSABLE
-        return None
+        above = path.parents[: depth + 1] if link else ()
+        return Reason.UNUSABLE if any(up.resolve().is_relative_to(path.resolve()) for up in above) else None
 
 
 def is_left_out(name: str, folder: Path = Path()) -> bool:
     """Whether `folder`, shipped as data, would go without the relative POSIX path `name`.
 
-    The path need not exist, but only if it does can a virtual environment or a renamed settings file show.
+    The path need not exist, but only if it does can a virtual environment or a key in a file show.
     """
     path = folder
     for part in PurePosixPath(name).parts:
         path /= part
         status = _status(path)
-        if _why_omit(path, status) or (status and path.is_symlink() and _why_omit_link(path, status, folder)):
+        if _why_omit(path, status) or (status and _why_omit_link(path, status, folder, path.is_symlink())):
             return True
-    return False
+    return (status := _status(path)) is not None and _holds_secrets(path, status)
 
 
 def holds_a_sweep(folder: Path) -> bool:
@@ -231,19 +198,16 @@ def _why_omit(path: Path, status: os.stat_result | None) -> Reason | None:
         return Reason.LITTER
     if is_folder and (os.path.exists(path / "pyvenv.cfg") or os.path.exists(path / "conda-meta")):
         return Reason.ENVIRONMENT
-    if _is_secret(name) or (not is_folder and _SECRET_FILE.match(name)):
+    is_ours = any(name == file.name and path.resolve() == file for file in tuple(FILES_READ))
+    if is_ours or (not is_folder and _SECRET_FILE.match(name)):
         return Reason.SECRET
-    if _VERSION_CONTROL.match(name):
-        return Reason.VERSION_CONTROL
-    if name == Settings.results_dir.name:
-        return Reason.RESULTS
-    return Reason.SECRET if status and _holds_settings(path, status) else None
+    return Reason.RESULTS if name == Settings.results_dir.name else _why_private(name)
 
 
-def _why_omit_link(link: Path, status: os.stat_result, top: Path) -> Reason | None:
+def _why_omit_link(link: Path, status: os.stat_result, top: Path, is_link: bool) -> Reason | None:
     """A link is judged as each place that it leads to, and by the folders that hold those."""
-    if stat.S_ISLNK(status.st_mode):
-        return None  # It leads nowhere.
+    if not is_link or stat.S_ISLNK(status.st_mode):  # The second leads nowhere.
+        return None
     real_top = top.resolve()
     while link.is_symlink():
         target = link.parent / os.readlink(link)
@@ -255,14 +219,12 @@ def _why_omit_link(link: Path, status: os.stat_result, top: Path) -> Reason | No
         for folder in link.parents:
             if real_top.is_relative_to(folder):
                 break
-            if _is_secret(folder.name):
-                return Reason.SECRET
-            if _VERSION_CONTROL.match(folder.name):
-                return Reason.VERSION_CONTROL
+            if reason := _why_private(folder.name):
+                return reason
     return None
 
 
-def _why_omit_code(path: Path, is_folder: bool, ignore: "GitIgnore", built: Collection[str]) -> Reason | None:
+def _why_omit_code(path: Path, is_folder: bool, ignore: GitIgnore, built: Collection[str]) -> Reason | None:
     if _LITTER_IN_CODE.match(name := path.name):
         return Reason.LITTER
     if name in _ENVIRONMENTS_IN_CODE:
@@ -274,26 +236,35 @@ def _why_omit_code(path: Path, is_folder: bool, ignore: "GitIgnore", built: Coll
     return Reason.IGNORED if ignore.ignores(name, is_folder) else None
 
 
-def _is_secret(name: str) -> bool:
-    return bool(_SECRET.match(name) and not _EXAMPLE.match(name))
+def _why_private(name: str) -> Reason | None:
+    if _SECRET.match(name) and not _EXAMPLE.match(name):
+        return Reason.SECRET
+    return Reason.VERSION_CONTROL if _VERSION_CONTROL.match(name) else None
 
 
-def _holds_settings(path: Path, status: os.stat_result) -> bool:
-    """By content, so that another account's settings file stays too, though this process never read it."""
-    if any(path.name == file.name and path.resolve() == file for file in tuple(FILES_READ)):
-        return True
-    small = stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_SETTINGS_FILE
-    if not small or not _MAY_BE_SETTINGS.search(path.name):
+def _holds_secrets(path: Path, status: os.stat_result) -> bool:
+    """Whether it holds a key in use, or is the settings file of an account that this process never used."""
+    keys = tuple(KEYS_LOADED)  # They are only ever added to.
+    version = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, len(keys)
+    if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_SEARCHED_FILE or version in _SEARCHED:
         return False
-    try:
+    settled = time.time() - max(status.st_mtime, status.st_ctime) > TIMESTAMP_GRAIN_SECONDS
+    with contextlib.suppress(OSError):  # What cannot be read is refused when it is to be shipped.
         content = path.read_bytes()
-        if any(key in content for key in tuple(KEYS_LOADED)):
+        if any(key in content for key in keys) or _is_settings(content):
             return True
-        table = read_toml(content.decode("utf-8-sig")) if _SECRET_SETTING.search(content) else {}
-    except (OSError, ValueError):
-        return False
-    names = {key.lower().replace("-", "_") for key in table}
-    return names <= _SETTINGS and bool(names & _SECRET_SETTINGS)
+        if settled and status.st_ino and len(_SEARCHED) < _MOST_REMEMBERED:
+            _SEARCHED.add(version)
+    return False
+
+
+def _is_settings(content: bytes) -> bool:
+    first = len(content) <= _LARGEST_SETTINGS_FILE and _FIRST_NAME.match(content)
+    if first and first[1].decode().lower().replace("-", "_") in _SETTINGS:
+        with contextlib.suppress(ValueError):
+            names = {key.lower().replace("-", "_") for key in read_toml(content.decode("utf-8-sig"))}
+            return names <= _SETTINGS and bool(names & _SECRET_SETTINGS)
+    return False
 
 
 def _is_on_a_node() -> bool:

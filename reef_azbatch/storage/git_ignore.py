@@ -4,17 +4,16 @@ import contextlib
 import os
 import re
 import subprocess
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-
-from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 
 class _Line:
     """One pattern. pathspec also matches all that is under a match, where git judges each level by itself."""
 
     def __init__(self, text: str, base: str) -> None:
+        from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern  # A node lacks it.
+
         self._pattern = GitIgnoreSpecPattern(text)
         self._base = base
         bare = text.rstrip().removesuffix("/")
@@ -91,7 +90,11 @@ class GitIgnore:
         return self._only_tracked or next(results, False)
 
     def _with(self, *files: Path) -> "GitIgnore":
-        added = [line for file in files for line in _read(file, self._path)]
+        added = []
+        for text in "\n".join(map(_text, files)).split("\n"):
+            with contextlib.suppress(ValueError, re.error):  # git, too, passes over a senseless line.
+                if (line := _Line(text, self._path)).ignores is not None:
+                    added.append(line)
         return replace(self, _lines=(*reversed(added), *self._lines))
 
 
@@ -118,17 +121,10 @@ def _exclude_file(root: Path) -> Path:
     return git / "info" / "exclude"
 
 
-def _read(file: Path, base: str) -> Iterator[_Line]:
-    for text in _text(file).split("\n"):
-        with contextlib.suppress(ValueError, re.error):  # git, too, passes over a senseless line.
-            if (line := _Line(text, base)).ignores is not None:
-                yield line
-
-
 def _text(file: Path) -> str:
     if not os.path.isfile(file):
         return ""
     data = file.read_bytes()
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # As PowerShell's > writes.
-        return data.decode("utf-16", errors="replace").replace("\r\n", "\n")
+        data = data.decode("utf-16", errors="replace").encode()
     return data.decode("utf-8-sig", errors="surrogateescape").replace("\r\n", "\n")

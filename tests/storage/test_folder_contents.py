@@ -1,6 +1,7 @@
 """The rule for what a shipped folder leaves out."""
 
 import base64
+import json
 import os
 import random
 import shutil
@@ -13,6 +14,7 @@ import pytest
 from reef_azbatch import BadInput, Settings
 from reef_azbatch.environment.local_files import module_members
 from reef_azbatch.environment.requirements import gather
+from reef_azbatch.storage import folder_contents
 from reef_azbatch.storage.file_scan import scan
 from reef_azbatch.storage.folder_contents import Walker, is_left_out
 from reef_azbatch.work.sweep import shipped
@@ -113,6 +115,55 @@ def test_scripts_and_settings_that_hold_the_keys_in_use_stay(caplog):
 
     assert names(".") == {"run.sh"}
     assert "env.sh, old.toml, staging.toml, upload.sh (may hold secrets)" in caplog.text
+
+
+def new_key():
+    return "+/".join(os.urandom(size).hex() for size in (10, 30, 1)) + "=="
+
+
+def use(key):
+    Settings(
+        endpoint="http://127.0.0.1:1",
+        account="a",
+        pool_id="p",
+        access_key=key,
+        storage_connection_string="AccountName=a",
+    )
+
+
+def test_any_file_that_holds_a_key_in_use_stays_unless_it_is_named(caplog):
+    use(key := new_key())
+    escaped = json.dumps({"key": key}).replace("+", "\\u002B").replace("/", "\\/")
+    files = {"a.py": f"KEY = {key!r}", "b.json": escaped, "c.ipynb": key.rjust(16 << 20)}
+    files |= {f"{name}.txt": key.encode(name) for name in ("utf-16", "utf-16-be")}
+    write(files | {"plain.py": new_key()}, "app")
+
+    assert names("app") == in_modules("app") == {"app/plain.py"}
+    assert "app/a.py, app/b.json, app/c.ipynb, app/utf-16-be.txt, app/utf-16.txt (may" in caplog.messages[0]
+    assert names(["app", "app/a.py"]) == {"app/plain.py", "app/a.py"}
+
+
+def test_another_accounts_settings_stay_whatever_their_name():
+    write(
+        {"prod2.txt": f"\ufeff# Ours.\r\n\r\n{KEYS}", "notes.txt": "#\n" * 100_000, "a.py": "account = f()"}
+    )
+
+    assert names(".") == {"notes.txt", "a.py"}
+
+
+def test_a_file_is_searched_again_only_if_it_or_the_keys_have_changed(monkeypatch):
+    monkeypatch.setattr(folder_contents, "TIMESTAMP_GRAIN_SECONDS", -60)
+    use(first := new_key())
+    write({"a.py": "", "b.py": (second := new_key())})
+    read, read_bytes = [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or read_bytes(path))
+
+    assert names(".") == names(".") == {"a.py", "b.py"}
+    write({"a.py": first})
+    assert names(".") == {"b.py"}
+    assert read == ["a.py", "b.py", "a.py"]
+    use(second)
+    assert names(".") == set()
 
 
 def test_a_maps_results_are_no_part_of_a_module():

@@ -16,14 +16,11 @@ from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING
 
 from reef_azbatch.storage.folder_contents import Walker
+from reef_azbatch.storage.git_ignore import GitIgnore
 from reef_azbatch.work.snapshots.code_names import with_inner
 from reef_azbatch.work.snapshots.own_modules import NEVER_SENT, find_source
-
-if TYPE_CHECKING:
-    from reef_azbatch.storage.git_ignore import GitIgnore
 
 log = logging.getLogger(__name__)
 
@@ -131,8 +128,6 @@ class NeededModules:
                 self._guesses |= {f"{name}.{text}" for each in with_inner(code) for text in _texts(each)}
 
     def _is_ignored(self, path: Path, depth: int) -> bool:
-        from reef_azbatch.storage.git_ignore import GitIgnore  # A node lacks pathspec.
-
         top = path.parents[min(depth, len(path.parents) - 1)]
         if top not in self._patterns:
             self._patterns[top] = GitIgnore.of_named(top)
