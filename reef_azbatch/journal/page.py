@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime, timedelta, timezone
@@ -13,6 +12,7 @@ from importlib import resources
 from pathlib import Path
 
 from reef_azbatch.errors import BadInput
+from reef_azbatch.journal.privacy import TERMINAL_CODES
 from reef_azbatch.journal.reader import Failure, Run, Wait
 from reef_azbatch.journal.usage import Usage, measure
 from reef_azbatch.units import counted, format_seconds
@@ -26,7 +26,6 @@ _START = (
     '<meta http-equiv="Content-Security-Policy" '
     "content=\"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-"
 )
-_TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 def page_bytes(run: Run) -> bytes:
@@ -34,10 +33,7 @@ def page_bytes(run: Run) -> bytes:
 
 
 def write_page(run: Run, path: Path, *, overwrite: bool = False) -> None:
-    """A new file is private to the user, as the journal is, since it quotes stderr.
-
-    Without `overwrite`, it replaces only an earlier page.
-    """
+    """It quotes stderr, so only its owner may read it. Without `overwrite`, it replaces only a page."""
     content = page_bytes(run)
     try:
         if not overwrite and path.is_file():
@@ -47,6 +43,8 @@ def write_page(run: Run, path: Path, *, overwrite: bool = False) -> None:
                         f"{path} exists, and is not a page that `report` wrote. Choose another file with -o, "
                         "or replace it with --overwrite."
                     )
+        if path.is_file():
+            path.chmod(0o600)
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(content)
     except OSError as error:
@@ -190,7 +188,7 @@ def _data(run: Run) -> str:
 def _failures(run: Run) -> Iterator[str]:
     kinds: dict[str, dict[str, list[Failure]]] = defaultdict(lambda: defaultdict(list))
     for failure in run.failures:
-        kinds[failure.title][_TERMINAL_CODES.sub("", failure.detail)].append(failure)
+        kinds[failure.title][TERMINAL_CODES.sub("", failure.detail)].append(failure)
     for index, (title, by_detail) in enumerate(kinds.items()):
         count = sum(map(len, by_detail.values()))
         yield f"<details{' open' if index < OPEN_FAILURES else ''}><summary><b>{escape(title)}</b>"

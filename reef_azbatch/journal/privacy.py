@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
 from reef_azbatch.protocol.contract import STDERR_TAIL_BYTES
-from reef_azbatch.protocol.redaction import SIGNED, redact
+from reef_azbatch.protocol.redaction import CREDENTIAL, SIGNED, redact
 from reef_azbatch.settings import Settings
 
 MAX_CHARACTERS = 4000
@@ -15,6 +15,15 @@ MAX_CHARACTERS = 4000
 MIN_SECRET_LENGTH = 8
 # Room for what is left of a signed link whose start was cut off.
 CUT_CHARACTERS = 512
+TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_PEM = r" [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+# The text may begin or end inside one.
+_PRIVATE_KEY = re.compile(rf"(?s)-----BEGIN{_PEM}.*?(?:-----END{_PEM}|\Z)|\A(?:(?!-----BEGIN).)*?END{_PEM}")
+_BEARER = re.compile(r"(?i)\b(Bearer +)[\w.~+/=-]{8,}")
+_NAME = re.compile(r"""(?:\\[nt]|(?<![\w-]))([\w-]+)[\\"'\]]*[ \t]*(?:=>|=(?!=)|:(?!:))[ \t]*""")
+# A quote need not be closed, so a match never fails after it has read far.
+_QUOTED = r""""(?:\\.|[^"\n])*"?|'(?:\\.|[^'\n])*'?"""
+_VALUE = re.compile(rf"(?:{_QUOTED})+|(?<==)(?:Basic |{_QUOTED}|\S)+|.+")
 
 
 def program_name(path: str) -> str:
@@ -33,21 +42,18 @@ def without_arguments(command: str, error: str) -> tuple[str, str]:
 class Redactor:
     def __init__(self, settings: Settings, env: Mapping[bytes, bytes]) -> None:
         keys = (settings.access_key, settings.storage_connection_string, settings.docker_password)
-        self._secrets = _spellings([*filter(None, keys), *map(os.fsdecode, env.values())])
+        own = (value for name, value in os.environ.items() if _is_credential(name))
+        self._secrets = _spellings([*filter(None, keys), *own, *env.values()])
 
     def __call__(self, text: str, env: Mapping[bytes, bytes] | None = None) -> str:
-        """`text` without keys, tokens, the signatures of links, or the values of variables that were set.
-
-        `env` is that of the process whose text it is.
-        """
-        secrets = self._secrets
+        """`text` without secrets. `env` is that of the process whose text it is."""
+        secrets = self._secrets | _spellings((env or {}).values())
         # A full tail of stderr may begin inside a secret, which then matches nothing.
         cut = env is not None and len(text.encode(errors="replace")) >= STDERR_TAIL_BYTES
-        if env:
-            secrets = secrets | _spellings(map(os.fsdecode, env.values()))
+        text = _PRIVATE_KEY.sub("***", TERMINAL_CODES.sub("", text))
         for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "***")
-        text = redact(text)
+        text = _without_credentials(_BEARER.sub(r"\1***", redact(text)))
         if cut:
             longest = max([CUT_CHARACTERS, *map(len, secrets)])
             text = "[...]" + text[len(text[:longest].partition("\n")[0]) :]
@@ -56,11 +62,26 @@ class Redactor:
         return text
 
 
-def _spellings(values: Iterable[str]) -> set[str]:
+def _is_credential(name: str) -> bool:
+    """By the rule for variables, which `apiKey` and `X-Api-Key` meet once they are spelled as one."""
+    words = re.sub(r"-|(?<=[a-z])(?=[A-Z])", "_", name)
+    return any(map(CREDENTIAL.fullmatch, (name, words))) or name.lower().endswith("authorization")
+
+
+def _without_credentials(text: str) -> str:
+    kept, start = [], 0
+    for name in _NAME.finditer(text):
+        if name.end() > start and _is_credential(name[1]) and (value := _VALUE.match(text, name.end())):
+            kept.append(text[start : name.end()])
+            start = value.end()
+    return "***".join([*kept, text[start:]])
+
+
+def _spellings(values: Iterable[str | bytes]) -> set[str]:
     """Programs also print one line of a value, or a connection string's key, and they escape it."""
     parts = {
         part.strip()
-        for value in values
+        for value in map(os.fsdecode, values)
         for part in (value, *value.splitlines(), *(key for _, key in SIGNED.findall(value)))
     }
     return {

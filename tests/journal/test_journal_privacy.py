@@ -40,6 +40,49 @@ def test_a_secret_is_blotted_out_in_part_or_escaped(printed):
     assert (text.split()[0], text.split()[-1]) == ("Refused", "twice")
 
 
+@pytest.mark.parametrize(
+    ("printed", "kept"),
+    [
+        ("host=db password=hunter2 port=1", "host=db password=*** port=1"),
+        ("Error: GITHUB_TOKEN = 'a b' is bad", "Error: GITHUB_TOKEN = *** is bad"),
+        ("db.password: two words\nnext", "db.password: ***\nnext"),
+        (r'{"apiKey": "a\"b c", "clientSecret":"d", "n": 1}', '{"apiKey": ***, "clientSecret":***, "n": 1}'),
+        (r'"{\"token\": \"a b\"}"', r'"{\"token\": ***'),
+        (r"a\ntoken=b c", r"a\ntoken=*** c"),
+        ('token=a,secret="b c" d', "token=*** d"),
+        ("\x1b[36mtoken\x1b[0m=\x1b[35mabc\x1b[0m", "token=***"),
+        ("X-Api-Key: abc\nAuthorization: Basic YTpi\nHost: h", "X-Api-Key: ***\nAuthorization: ***\nHost: h"),
+        ("sent bearer abc.def-123 twice", "sent bearer *** twice"),
+        ("a\n-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY-----\nb", "a\n***\nb"),
+        ("a -----BEGIN PRIVATE KEY-----\nabc", "a ***"),
+        ("abc\ndef\n-----END OPENSSH PRIVATE KEY-----\nb", "***\nb"),
+    ],
+)
+def test_a_secret_is_known_by_its_name_or_its_form(printed, kept):
+    assert redact(printed) == kept
+
+
+def test_other_pairs_stay():
+    text = "KeyError: 'HF_TOKEN'\nmax_tokens=5 tokenizer: bert key=a secret==0.8 Token::new"
+    assert redact(text) == text
+
+
+def test_the_drivers_own_credentials_are_blotted_out(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
+    monkeypatch.setenv("HF_MODEL", "bert-base-cased")
+
+    assert redact("hf_abcdefgh cannot read bert-base-cased") == "*** cannot read bert-base-cased"
+
+
+@pytest.mark.parametrize(
+    "part",
+    ["://", "://@", "eyJ-", "a_", "aB", "token=", "token:'", '"', "a ", "\\n", "-----BEGIN PRIVATE KEY-----"],
+)
+def test_hostile_text_is_redacted_in_linear_time(part):
+    # In quadratic time, this would outlast the limit on a test.
+    assert len(redact(part * 300_000)) < 5000
+
+
 @pytest.mark.parametrize("rest", ["\nline", " word"])
 @pytest.mark.parametrize("start", ["CRET-of-a-file", "g=CRET&sp=r"])
 def test_a_secret_that_the_tail_of_stderr_begins_in_is_dropped(start, rest):

@@ -45,8 +45,11 @@ def test_a_run_with_a_failure_and_an_eviction_is_told_without_its_secrets(
     assert 0 < usage.busy < usage.spot < run.end
     assert usage.dedicated == 0
 
+    (page := tmp_path / "reef-report.html").touch()
+    page.chmod(0o644)
     assert cli("report").returncode == 0
-    assert "&lt;b&gt;boom *** ***" in (tmp_path / "reef-report.html").read_text()
+    assert "&lt;b&gt;boom *** ***" in page.read_text()
+    assert page.stat().st_mode & 0o777 == 0o600
 
 
 def test_an_executors_containers_are_busy_only_during_calls(batch_emulator, tmp_path):

@@ -1,24 +1,18 @@
 """Compares a sweep with its earlier run, so that one set of results never mixes two programs."""
 
-import re
 import shlex
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import BadInput
+from reef_azbatch.protocol.redaction import CREDENTIAL
 from reef_azbatch.storage.folder_contents import FORMAT_FILE, SWEEP_FOLDER, SWEEP_LOCK, is_left_out
 from reef_azbatch.work.sweep.description import LOOSE, OWN_OUTPUT, Description
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.ledger import Ledger
 
 BLOBS = "blobs.json"
-# Such a variable says who may run the sweep, and not what it computes.
-CREDENTIAL = re.compile(
-    r"(.*_)?(TOKEN|SECRET|SAS|CREDENTIALS?|CONNECTION_STRING|(API|ACCESS|ACCOUNT|SECRET|STORAGE)_KEY(_ID)?)"
-    r"|.*PASSWORD",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -64,6 +58,7 @@ def check_variables(
     where: str,
     remedy: str,
 ) -> None:
+    # A credential says who may run the sweep, and not what it computes.
     if names := [
         name for name in changed(old, new) if name not in allowed and not CREDENTIAL.fullmatch(name)
     ]:
