@@ -28,6 +28,8 @@ MAX_BLOCKS = 50_000
 PARALLEL_BLOCKS = 4
 # `clean` removes staged inputs that look unused for a week, so a use is written down this often.
 REFRESH_SECONDS = 86400.0
+# The first include the job's environment and files. A launch uploads a later one again if it is gone.
+MOST_INPUTS_KEPT_FRESH = 20_000
 
 
 class ContentChanged(Exception):
@@ -54,6 +56,7 @@ class Listed:
 class Blobs:
     def __init__(self, account: Account, timeouts: Timeouts, tokens: Tokens) -> None:
         self.account = account
+        self._inputs: dict[Blob, int] = {}  # With their sizes.
         key: str | None = None
         if account.storage_connection_string:
             try:
@@ -124,6 +127,8 @@ class Blobs:
 
     async def reuse(self, blob: Blob, size: int) -> bool:
         """Whether a staged input is already there. If so, it is safe from `clean` for days to come."""
+        if len(self._inputs) < MOST_INPUTS_KEPT_FRESH:
+            self._inputs[blob] = size
         with ignoring(404):
             found = await self._properties(blob, self.transfer_timeout)
             if found.size != size:
@@ -135,6 +140,14 @@ class Blobs:
                 await call(f"mark {blob} as used", touch, retry_timeout=self.transfer_timeout)
             return True
         return False
+
+    async def keep_inputs_fresh(self) -> None:
+        """`clean` in another Batch account cannot see the job, and goes by when an input was last used."""
+        while True:
+            await asyncio.sleep(REFRESH_SECONDS)
+            for blob, size in list(self._inputs.items()):
+                with contextlib.suppress(ServiceError):  # There are days left in which to try again.
+                    await self.reuse(blob, size)
 
     async def upload(self, blob: Blob, content: IO[bytes], size: int, sha256: str) -> None:
         """Store `content`. The blob appears only whole, and only if it has this checksum."""

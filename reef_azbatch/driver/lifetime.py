@@ -106,6 +106,7 @@ async def _open(
 
     await blobs.prepare(retry_timeout=settings.service_timeout)
     loop.spawn(blobs.signer.keep_fresh())
+    loop.spawn(blobs.keep_inputs_fresh())
     bootstrap = Bootstrap(settings, blobs)
     await bootstrap.prepare()
     placement = await choose_placement(settings, settings, batch, choose_head(settings))

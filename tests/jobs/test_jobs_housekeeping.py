@@ -3,6 +3,7 @@
 import json
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from azure.batch import BatchClient, models
@@ -11,6 +12,9 @@ from azure.storage.blob import BlobServiceClient
 from driving import Driver, child, cli, until, variables
 
 from reef_azbatch import BadInput, jobs
+from reef_azbatch.cloud import blobs
+from reef_azbatch.cloud.batch import Batch
+from reef_azbatch.cloud.inventory import Inventory
 from reef_azbatch.jobs import State, cleaning
 
 BRIEF = {"lease": 30, "heartbeat_interval": 0.2, "shim_timeout": 0.5, "orphan_timeout": 0.5}
@@ -141,6 +145,31 @@ def test_a_job_of_another_batch_account_keeps_what_it_needs(batch_emulator, stor
 
     monkeypatch.setattr(cleaning, "LONGEST_TASK_SECONDS", -60)
     assert len(jobs.clean(batch_emulator.settings)) == 2
+
+
+def test_an_idle_driver_keeps_its_inputs_from_another_accounts_clean(batch_emulator, storage, monkeypatch):
+    monkeypatch.setattr(blobs, "REFRESH_SECONDS", 0.2)
+    inputs = storage.create_container("reef-inputs")
+    Path("data.txt").write_text("data")
+
+    with Driver(batch_emulator.settings, files=["data.txt"]) as driver:
+        assert driver.run(driver.container(), ["true"]).ok
+        unused = inputs.upload_blob(f"v1/{'a' * 64}", b"staged")
+        since = unused.get_blob_properties().last_modified
+        until(lambda: sum(blob.last_modified > since for blob in inputs.list_blobs()) == 1)
+
+        # The other account lists no job, and takes all up to that moment to be a week old.
+        async def no_jobs(self):
+            return []
+
+        monkeypatch.setattr(Inventory, "jobs", no_jobs)
+        monkeypatch.setattr(cleaning, "STALE_SECONDS", 0)
+        monkeypatch.setattr(cleaning, "USE_LAG_SECONDS", 0)
+        with monkeypatch.context() as patch:
+            patch.setattr(Batch, "now", lambda self: since.timestamp() + 0.5)
+            removed = jobs.clean(batch_emulator.settings)
+
+        assert [removal.name for removal in removed] == [f"reef-inputs/{unused.blob_name}"]
 
 
 @pytest.mark.slow
