@@ -61,7 +61,9 @@ def run(
     size = None if count is None else parse_count(count, "-n", most=MAX_CONTAINERS_PER_REQUEST)
     each = check_size(cores, memory, gpus)
     gang_flags, env = GangOptions(**gang_arguments), parse_variables(variables)
-    manager = ResourceManager(gang_flags.fit(settings), files=files, env=env)
+    if gang_flags.gang:
+        settings = settings.with_connected_nodes()
+    manager = ResourceManager(settings, files=files, env=env)
     options = LaunchOptions(outputs=outputs, outputs_to=outputs_to, timeout=timeout)
     if gang_flags.gang:
         _exit(*run_gang(manager, size, each, command, options | LaunchOptions(env=env), gang_flags))

@@ -9,7 +9,6 @@ from reef_azbatch.driver.events import Event, EvictionNotice, Exited, Lost, Wait
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.manager import ResourceManager, SizeOptions
 from reef_azbatch.errors import BadInput, GangFailed
-from reef_azbatch.settings import Settings
 from reef_azbatch.units import parse_count
 from reef_azbatch.work.follow import follow
 from reef_azbatch.work.gang.gang import Gang, GangRestarting, GangStarted, check_gang_launch
@@ -27,10 +26,6 @@ class GangOptions:
         for name, value in vars(self).items():
             if value not in (None, False) and not self.gang:
                 raise BadInput(f"--{name.replace('_', '-')} is for gangs. Add --gang.")
-
-    def fit(self, settings: Settings) -> Settings:
-        """A pool that the settings describe gets what a gang needs, unless they forbid it."""
-        return settings.with_connected_nodes() if self.gang else settings
 
 
 def run_gang(

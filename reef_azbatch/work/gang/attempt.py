@@ -1,5 +1,6 @@
 """One formation of a gang: survey the nodes, launch every rank, and stop them all if one goes."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from reef_azbatch.driver.events import (
     Released,
 )
 from reef_azbatch.errors import BadInput, ContainerUnavailable, ReefError
-from reef_azbatch.work.gang.rendezvous import Survey, variables
+from reef_azbatch.work.gang.rendezvous import Survey, survey_command, variables
 
 SURVEY_TAG = object()
 SURVEY_SECONDS = 120
@@ -30,39 +31,31 @@ class GangFailure:
     final: bool = False  # Whether someone asked for it, so that a restart would be unwelcome.
 
 
+@dataclass
 class Attempt:
     """`launch` gets every member and its variables, in rank order.
 
     Attributes:
+        held: The containers that have not ended. The attempt is over when there are none.
         exits: Of the ranks that have ended without being lost.
         error: Why the gang never formed.
     """
 
-    def __init__(
-        self,
-        request: Request,
-        launch: Callable[[list[Container], list[dict[str, str]]], None],
-        *,
-        grace: float,
-        stop_on_notice: bool,
-    ) -> None:
-        self.request = request
-        self._launch = launch
-        self._grace = grace
-        self._stop_on_notice = stop_on_notice
-        self._open = set(request.containers)
+    request: Request
+    launch: Callable[[list[Container], list[dict[str, str]]], None]
+    grace: float
+    stop_on_notice: bool
+
+    def __post_init__(self) -> None:
+        self.held = set(self.request.containers)
         self._surveys: dict[Container, Survey] = {}
         self.exits: dict[int, Exited] = {}
         self.failure: GangFailure | None = None
         self.error: ReefError | None = None
 
-    @property
-    def is_over(self) -> bool:
-        return not self._open
-
     def observe(self, event: Event) -> None:
         if isinstance(event, FinalEvent):
-            self._open.discard(event.container)
+            self.held.discard(event.container)
         try:
             self._react(event)
         except ContainerUnavailable:
@@ -72,13 +65,13 @@ class Attempt:
 
     def stop(self, failure: GangFailure, grace: float | None = None) -> None:
         self.failure = self.failure or failure
-        for container in self._open:
-            container.release(self._grace if grace is None else grace)
+        for container in self.held:
+            container.release(self.grace if grace is None else grace)
 
     def _react(self, event: Event) -> None:
         match event:
             case Allocated(container=container) if not self.failure:
-                container.launch(Survey.command(container), timeout=SURVEY_SECONDS, tag=SURVEY_TAG)
+                container.launch(survey_command(container), timeout=SURVEY_SECONDS, tag=SURVEY_TAG)
             case Exited(process=process) if process.tag is SURVEY_TAG:
                 self._on_surveyed(event)
             case Exited(container=container, process=process) if process.tag == container.rank:
@@ -86,17 +79,17 @@ class Attempt:
             case LaunchFailed(container=container, error=error):
                 self.stop(GangFailure(f"Rank {container.rank} did not start. {error}"))
             case EvictionNotice(container=container, seconds_left=seconds):
-                if self._stop_on_notice and container.rank not in self.exits:
+                if self.stop_on_notice and container.rank not in self.exits:
                     message = f"Azure announced the eviction of node {container.node.id}, with rank"
                     # The other half is for storing the outputs.
-                    self.stop(GangFailure(f"{message} {container.rank}."), min(self._grace, seconds / 2))
+                    self.stop(GangFailure(f"{message} {container.rank}."), min(self.grace, seconds / 2))
             case Lost(container=container, message=message) if container.rank not in self.exits:
                 # Its peers often notice first, and fail. The loss is the cause all the same.
                 if (
-                    self.failure
+                    event.cause.by_platform
+                    and self.failure
                     and self.failure.exited
                     and not self.failure.final
-                    and event.cause.by_platform
                 ):
                     self.failure = None
                 self.stop(GangFailure(f"Rank {container.rank} was lost. {message}"))
@@ -112,11 +105,11 @@ class Attempt:
             what = f"The look at rank {exited.container.rank}'s network {exited.message}."
             self.stop(GangFailure(f"{what} {exited.stderr_tail.strip()}".strip()))
             return
-        self._surveys[exited.container] = Survey.parse(exited.process.stdout)
+        self._surveys[exited.container] = Survey(**json.loads(exited.process.stdout))
         if len(self._surveys) == self.request.count and not self.failure:
             members = sorted(self._surveys, key=lambda member: member.rank or 0)
             surveys = [self._surveys[member] for member in members]
-            self._launch(members, [variables(rank, members, surveys) for rank in range(len(members))])
+            self.launch(members, [variables(rank, members, surveys) for rank in range(len(members))])
 
     def _on_exit(self, exited: Exited) -> None:
         rank = exited.process.tag

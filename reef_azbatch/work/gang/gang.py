@@ -193,7 +193,7 @@ class Gang:
             if self.done or container is None or container.request is not self._attempt.request:
                 return
             self._attempt.observe(event)
-            if self._attempt.is_over:
+            if not self._attempt.held:
                 try:
                     self.done = not self._restart_if_needed(self._attempt)
                 except ReefError as error:
@@ -214,12 +214,10 @@ class Gang:
     def _launch(self, files: Scanned, members: list[Container], variables: list[dict[str, str]]) -> None:
         ours = {"REEF_RESTART": str(self.restarted)}
         if self._checkpoint:
-            ours["REEF_CHECKPOINT"] = self._checkpoint.name
+            ours["REEF_CHECKPOINT"] = self._options["save_folder"] = self._checkpoint.name
         environments = [each | ours | dict(self._options.get("env") or {}) for each in variables]
         for rank, member in enumerate(members):
             own = LaunchOptions(files=files, env=environments[rank], outputs=self._spec.outputs, tag=rank)
-            if self._checkpoint:
-                own["save_folder"] = self._checkpoint.name
             if self._on_rank_output:
                 own["on_output"] = partial(self._on_rank_output, rank)
             if folder := self._spec.output_folder:

@@ -1,6 +1,5 @@
 """What `torch.distributed` needs to know, some of which only the nodes can tell."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,13 +45,9 @@ class Survey:
     port: int
     devices: list[str]
 
-    @staticmethod
-    def command(container: Container) -> list[str]:
-        return ["python", "-I", "-S", "-c", _SURVEY, container.node.address]
 
-    @classmethod
-    def parse(cls, stdout: bytes) -> "Survey":
-        return cls(**json.loads(stdout))
+def survey_command(container: Container) -> list[str]:
+    return ["python", "-I", "-S", "-c", _SURVEY, container.node.address]
 
 
 def variables(rank: int, members: Sequence[Container], surveys: Sequence[Survey]) -> dict[str, str]:
