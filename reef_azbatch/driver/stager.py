@@ -168,6 +168,7 @@ class Stager:
         staged = wire.Input(blob=str(input_blob(sha256)), sha256=sha256, size=size)
         if isinstance(piece, LoneFile):
             staged.file.path, staged.file.mode = piece.entry.name, piece.entry.mode & archive.PERMISSION_BITS
+            staged.file.modified_ns = piece.entry.stamp[1] if piece.times else 0
         else:
             staged.archive.SetInParent()
         staged.shared = not isinstance(piece, Snapshot) and piece.shared
@@ -210,7 +211,7 @@ def _read(piece: LocalPiece) -> tuple[IO[bytes], int, str]:
         content = io.BytesIO(piece.tar)
     else:
         content = io.BytesIO()
-        archive.pack([(entry.name, entry.source) for entry in piece.entries], content)
+        archive.pack([(entry.name, entry.source) for entry in piece.entries], content, times=piece.times)
     try:
         size, sha256 = archive.measure(content)
         for entry in _entries(piece):

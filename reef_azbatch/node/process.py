@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import itertools
 import math
 import os
 import time
@@ -10,11 +11,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from reef_azbatch.node.command import BadProgram, Commands, check_line_endings, explain_refusal
-from reef_azbatch.node.files.cache import HardLinks
+from reef_azbatch.node.files.cache import HardLinks, spoiled
 from reef_azbatch.node.files.inputs import Inputs
 from reef_azbatch.node.files.links import SignedLinks
 from reef_azbatch.node.files.outputs import Outputs
-from reef_azbatch.node.files.saving import keep_saving
+from reef_azbatch.node.files.saving import Stamps, keep_saving, stamps_in
 from reef_azbatch.node.files.storage import Storage
 from reef_azbatch.node.memory import MemoryWatch
 from reef_azbatch.node.pipes import Pipes
@@ -29,6 +30,7 @@ from reef_azbatch.protocol.shim_pb2 import Exited, Launch, LaunchFailed, Message
 _POLL_SECONDS = 0.05
 # How long a young process is given to install its handler for the eviction signal.
 _HANDLER_WAIT_SECONDS = 3.0
+_LINKS_PER_CHECK = 256  # They take turns, so that a large folder of inputs does not slow every call.
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,12 @@ class Process:
         self._exited = Exited(process_id=launch.process_id)
         self._step = "start the process"
         self._staging: asyncio.Task[None] | None = None
-        self._hard_links: HardLinks = {}
+        self._hard_links = HardLinks()
+        self._spoiled = ""
+        self._saved: Stamps = {}
         self._tree: Tree | None = None
         self._pipes: Pipes | None = None
-        self.relay = Relay(launch.process_id, services.send) if launch.channel else None
+        self.relay = Relay(launch.process_id, self._send_checked) if launch.channel else None
         self._early_signals: list[int] = []
         self._warning_due = False
         self._kill_at: float | None = None
@@ -144,6 +148,8 @@ class Process:
         if self._staging.cancelled():
             raise _StoppedEarly
         self._staging.result()
+        if name := os.fsdecode(self._launch.save_folder):  # Now, or a first quick write would pass as saved.
+            self._saved = await self._services.disk.run(stamps_in, self._scratch.work, name)
 
     def _make_folders(self) -> None:
         self._step = "make the working folder"
@@ -177,6 +183,17 @@ class Process:
             cause = f"{describe(error)}. This is a fault in reef-azbatch; please report it."
         message = presentable(f"Could not {self._step}. {cause}")
         return LaunchFailed(process_id=process_id, message=message, bad_program=isinstance(error, BadProgram))
+
+    def _send_checked(self, message: Message) -> None:
+        """An evaluator's results leave long before it ends, so none may once an input has been written to."""
+        has_results = self._hard_links and message.channel_data.data
+        if has_results and not self._spoiled:
+            self._hard_links.rotate(-_LINKS_PER_CHECK)
+            self._spoiled = spoiled(itertools.islice(self._hard_links, _LINKS_PER_CHECK), self._scratch.work)
+        if has_results and self._spoiled:
+            self._end(shim_pb2.END_REASON_FINISHED, "", 0)  # As after a crash, its work is tried again.
+        else:
+            self._services.send(message)
 
     def _tell_started(self, pid: int) -> None:
         started = Started(process_id=self._launch.process_id, pid=pid, folder=os.fsencode(self._scratch.work))
@@ -223,8 +240,8 @@ class Process:
         with contextlib.ExitStack() as stack:
             if launch.save_blob:
                 stack.enter_context(self._services.links.kept_fresh(launch.save_blob))
-                name = os.fsdecode(launch.save_folder)
-                saving = keep_saving(self._services.storage, self._scratch.work, name, launch.save_blob)
+                work, name = self._scratch.work, os.fsdecode(launch.save_folder)
+                saving = keep_saving(self._services.storage, work, name, launch.save_blob, self._saved)
                 stack.callback(asyncio.create_task(saving).cancel)
             yield
 
@@ -238,7 +255,8 @@ class Process:
             exited.reason, exited.detail = shim_pb2.END_REASON_DISK_FULL, evidence
         patterns = [os.fsdecode(pattern) for pattern in launch.output_patterns]
         work, blob = self._scratch.work, launch.output_blob
-        exited.output_errors.extend(await services.inputs.check(work, self._hard_links))
+        if self._hard_links and (error := await services.disk.run(spoiled, list(self._hard_links), work)):
+            exited.output_errors.append(error)
         if patterns:
             await services.outputs.store(work, patterns, blob, launch.output_prefix, exited)
 

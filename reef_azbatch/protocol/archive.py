@@ -20,24 +20,26 @@ class UnsafeArchive(Exception):
 
 def contained(folder: Path, name: str) -> Path:
     """The path that `name` has under `folder`, unless it could lead anywhere else."""
-    relative = PurePosixPath(name)
-    # On Windows a backslash or a drive inside one part would make it several.
-    if (
-        relative.is_absolute()
-        or "\0" in name
-        or not relative.parts
-        or any(part == ".." or Path(part).name != part for part in relative.parts)
-    ):
+    parts = PurePosixPath(name).parts
+    # The root is a part with no name. On Windows a backslash or a drive inside one part makes it several.
+    if "\0" in name or not parts or any(part == ".." or Path(part).name != part for part in parts):
         raise UnsafeArchive(f"The name {name!r} does not stay inside its folder.")
-    return folder.joinpath(*relative.parts)
+    return folder.joinpath(*parts)
 
 
-def pack(members: Iterable[tuple[str, Path | bytes]], into: IO[bytes], *, missing_ok: bool = False) -> None:
-    """Write (name, source) pairs as a tar. The same names, modes and contents give the same bytes.
+def pack(
+    members: Iterable[tuple[str, Path | bytes]],
+    into: IO[bytes],
+    *,
+    missing_ok: bool = False,
+    times: bool = False,
+) -> None:
+    """Write (name, source) pairs as a tar. Links are followed. A folder adds only itself.
 
-    Links are followed. A folder adds only itself.
+    Unless modification `times` are kept, the same names, modes and contents give the same bytes.
     """
-    with tarfile.open(fileobj=into, mode="w|", format=tarfile.GNU_FORMAT, bufsize=1 << 16) as archive:
+    form = tarfile.PAX_FORMAT if times else tarfile.GNU_FORMAT
+    with tarfile.open(fileobj=into, mode="w|", format=form, bufsize=1 << 16) as archive:
         for name, source in members:
             member = tarfile.TarInfo(name)
             if isinstance(source, bytes):
@@ -46,19 +48,20 @@ def pack(members: Iterable[tuple[str, Path | bytes]], into: IO[bytes], *, missin
                 continue
             try:
                 status = source.stat()
-                content = None if stat.S_ISDIR(status.st_mode) else source.open("rb")
+                member.mode = status.st_mode & PERMISSION_BITS
+                if times:  # As text, since a float would lose the last digits.
+                    digits = f"{status.st_mtime_ns:011}"
+                    member.pax_headers = {"mtime": f"{digits[:-9]}.{digits[-9:]}"}
+                if stat.S_ISDIR(status.st_mode):
+                    member.type = tarfile.DIRTYPE
+                    archive.addfile(member)
+                else:
+                    member.size = status.st_size
+                    with source.open("rb") as content:
+                        archive.addfile(member, content)
             except FileNotFoundError:
-                if missing_ok:
-                    continue
-                raise
-            member.mode = status.st_mode & PERMISSION_BITS
-            if content is None:
-                member.type = tarfile.DIRTYPE
-                archive.addfile(member)
-            else:
-                member.size = status.st_size
-                with content:
-                    archive.addfile(member, content)
+                if not missing_ok:
+                    raise
 
 
 def measure(content: IO[bytes]) -> tuple[int, str]:
@@ -74,17 +77,22 @@ def measure(content: IO[bytes]) -> tuple[int, str]:
     return size, digest.hexdigest()
 
 
-def unpack(source: IO[bytes], folder: Path, *, replace: bool = True) -> None:
+def unpack(source: IO[bytes], folder: Path, *, replace: bool = True, default_ns: int = 0) -> None:
     """Extract a tar under `folder`, replacing files of the same name rather than writing through them.
 
     Modes are kept, except that a folder's owner can always use it. Without `replace` such a file is a
     FileExistsError, as are two names that differ only in case on a disk that ignores it.
+    Modification times are those in the archive, or else `default_ns`, or else the present.
     """
+    times: dict[Path, int] = {}
     made: set[Path] = set()
     try:
         with tarfile.open(fileobj=source, mode="r:") as archive:
             for member in archive:
                 target = contained(folder, member.name)
+                seconds, _, fraction = member.pax_headers.get("mtime", "").partition(".")
+                if time_ns := int(f"{seconds}{fraction:0<9.9}") or default_ns:
+                    times[target] = time_ns
                 if member.isdir():
                     target.mkdir(parents=True, exist_ok=True)
                     target.chmod(member.mode & PERMISSION_BITS | stat.S_IRWXU)
@@ -100,5 +108,7 @@ def unpack(source: IO[bytes], folder: Path, *, replace: bool = True) -> None:
                 with target.open("xb") as file:
                     shutil.copyfileobj(content, file)
                 os.chmod(target, member.mode & PERMISSION_BITS)
-    except tarfile.TarError as error:
+        for target, time_ns in times.items():  # Last, since filling a folder changes its time.
+            os.utime(target, ns=(time_ns, time_ns))
+    except (tarfile.TarError, ValueError, OverflowError) as error:
         raise UnsafeArchive(f"The archive is damaged: {error}.") from error

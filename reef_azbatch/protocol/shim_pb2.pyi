@@ -26,7 +26,7 @@ class _EndReason:
 class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     END_REASON_FINISHED: _EndReason.ValueType  # 0
-    """The shim had no hand in it."""
+    """No request or limit ended it."""
     END_REASON_STOPPED: _EndReason.ValueType  # 1
     END_REASON_TIME_LIMIT: _EndReason.ValueType  # 2
     END_REASON_SILENCE_LIMIT: _EndReason.ValueType  # 3
@@ -36,7 +36,7 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper): ...
 
 END_REASON_FINISHED: EndReason.ValueType  # 0
-"""The shim had no hand in it."""
+"""No request or limit ended it."""
 END_REASON_STOPPED: EndReason.ValueType  # 1
 END_REASON_TIME_LIMIT: EndReason.ValueType  # 2
 END_REASON_SILENCE_LIMIT: EndReason.ValueType  # 3
@@ -423,18 +423,22 @@ class SingleFile(_message.Message):
 
     PATH_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
+    MODIFIED_NS_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Relative to the working folder."""
     mode: _builtins.int
+    modified_ns: _builtins.int
+    """Its modification time, or 0 if that is not kept."""
     def __init__(
         self,
         *,
         path: _builtins.str = ...,
         mode: _builtins.int = ...,
+        modified_ns: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mode", b"mode", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mode", b"mode", "modified_ns", b"modified_ns", "path", b"path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,7 +6,6 @@ Those outputs stay in storage. By the notes, the runner tells which folders the 
 import asyncio
 import json
 import logging
-import os
 import stat
 import time
 from collections.abc import Iterator
@@ -39,13 +38,7 @@ def stamp(path: Path) -> list[int]:
 
 
 def stamp_folder(folder: Path) -> Stamps:
-    """Backdates the files, since a write within one tick of the file system's clock would not show."""
-    stamps = {}
-    for path in folder.rglob("*"):
-        status = path.stat()
-        os.utime(path, (status.st_atime, status.st_mtime - 2))
-        stamps[path.relative_to(folder).as_posix()] = stamp(path)
-    return stamps
+    return {path.relative_to(folder).as_posix(): stamp(path) for path in folder.rglob("*")}
 
 
 def read_notes(runner_folder: Path) -> Iterator[Note]:

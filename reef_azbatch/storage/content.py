@@ -50,7 +50,7 @@ async def upload_archive(
 ) -> str:
     """As `upload`. The archive is packed in the folder `scratch`, by default the temporary one."""
     with tempfile.TemporaryFile(dir=scratch) as tar:
-        await asyncio.to_thread(archive.pack, members, tar, missing_ok=missing_ok)
+        await asyncio.to_thread(archive.pack, members, tar, missing_ok=missing_ok, times=blob is not None)
         return await upload(blobs, blob, tar)
 
 

@@ -54,13 +54,8 @@ class Entry:
         status = status or source.stat()
         if stat.S_ISDIR(status.st_mode):
             return cls(name, source, status.st_mode, 0, (0, 0, 0))
-        return cls(
-            name,
-            source,
-            status.st_mode,
-            status.st_size,
-            (status.st_ino, status.st_mtime_ns, status.st_ctime_ns),
-        )
+        stamp = status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+        return cls(name, source, status.st_mode, status.st_size, stamp)
 
     @property
     def is_folder(self) -> bool:
@@ -71,12 +66,14 @@ class Entry:
 class LoneFile:
     entry: Entry
     shared: bool
+    times: bool
 
 
 @dataclass(frozen=True)
 class Pack:
     entries: tuple[Entry, ...]
     shared: bool
+    times: bool
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,7 @@ LocalPiece = LoneFile | Pack | Snapshot
 Piece = LocalPiece | Remote
 
 
-def scan(files: Files | Scanned, *, skip: Path) -> tuple[Piece, ...]:
+def scan(files: Files | Scanned, *, skip: Path, times: bool = False) -> tuple[Piece, ...]:
     """Folders go without what `folder_contents` leaves out. `skip` is the results folder."""
     if isinstance(files, Scanned):
         return files.pieces
@@ -105,7 +102,7 @@ def scan(files: Files | Scanned, *, skip: Path) -> tuple[Piece, ...]:
         walker = Walker(skip)
         groups = _groups(paths, walker)
         urls = [(name, source) for name, source in sources if isinstance(source, BlobUrl)]
-        pieces = (*_pieces(groups), *_remotes(urls, groups))
+        pieces = (*_pieces(groups, times), *_remotes(urls, groups))
         walker.report("To ship one, name it as a file of its own.", (source for _, source in paths))
         return pieces
     except OSError as error:
@@ -127,9 +124,8 @@ def _destinations(files: Files) -> Iterator[tuple[str, Path | BlobUrl]]:
             found = _source(source)
             yield str(place), found.absolute() if isinstance(found, Path) else found
         return
-    for source in map(
-        _source, files if isinstance(files, Iterable) and not isinstance(files, str | bytes) else [files]
-    ):
+    several = files if isinstance(files, Iterable) and not isinstance(files, str | bytes) else [files]
+    for source in map(_source, several):
         if isinstance(source, BlobUrl):
             yield source.last_name, source
             continue
@@ -209,23 +205,29 @@ def _entries(top: Entry, walker: Walker) -> Iterator[Entry]:
             raise BadInput(f"Cannot ship {entry.source}: this user may not read it.")
 
 
-def _pieces(groups: list[list[Entry]]) -> Iterator[LocalPiece]:
+def _pieces(groups: list[list[Entry]], times: bool) -> Iterator[LocalPiece]:
     if sum(entry.size > SMALL_FILE_BYTES for group in groups for entry in group) > MAX_BLOBS:
         raise BadInput(
             f"A launch may have at most {MAX_BLOBS:,} files over 1 MiB. Ship an archive, or split the work."
         )
     for group in groups:
         shared = sum(entry.size for entry in group) > COPY_BYTES
-        small = [entry for entry in group if entry.size <= SMALL_FILE_BYTES]
+        small = [each for each in group if each.size <= SMALL_FILE_BYTES and not (times and each.is_folder)]
         small_bytes = sum(entry.size for entry in small)
         if small and len(small) <= SNAPSHOT_FILES and small_bytes <= SNAPSHOT_BYTES:
-            tar = io.BytesIO()
-            named = group is groups[-1]  # What a folder holds may come and go.
-            archive.pack([(entry.name, entry.source) for entry in small], tar, missing_ok=not named)
-            yield Snapshot(tar.getvalue())
+            # What a folder holds may come and go, unlike the files that were named.
+            yield _snapshot(small, times, missing_ok=group is not groups[-1])
         else:
-            yield from (Pack(entries, small_bytes > COPY_BYTES) for entries in _in_packs(small))
-        yield from (LoneFile(entry, shared) for entry in group if entry.size > SMALL_FILE_BYTES)
+            yield from (Pack(entries, small_bytes > COPY_BYTES, times) for entries in _in_packs(small))
+        yield from (LoneFile(entry, shared, times) for entry in group if entry.size > SMALL_FILE_BYTES)
+        if times and group:  # The folders come last, since filling one changes its time.
+            yield _snapshot([entry for entry in group if entry.is_folder], times, missing_ok=True)
+
+
+def _snapshot(entries: list[Entry], times: bool, *, missing_ok: bool) -> Snapshot:
+    tar = io.BytesIO()
+    archive.pack([(entry.name, entry.source) for entry in entries], tar, missing_ok=missing_ok, times=times)
+    return Snapshot(tar.getvalue())
 
 
 def _in_packs(entries: list[Entry]) -> Iterator[tuple[Entry, ...]]:

@@ -50,6 +50,18 @@ def test_same_content_under_two_modes_is_fetched_once(driver, storage):
     assert storage.count("GET", inputs[0].blob) == 1
 
 
+def test_same_content_under_a_new_time_is_fetched_once_and_cached_once(driver, storage):
+    item = storage.file("big", os.urandom(100_000), shared=True)
+    before = cached_bytes(driver)
+
+    for seconds in (1_700_000_000, 1_700_000_001):
+        item.file.modified_ns = seconds * 10**9
+        assert driver.run("date -r big +%s", inputs=[item]).strip() == str(seconds)
+
+    assert storage.count("GET", item.blob) == 1
+    assert cached_bytes(driver) - before == 100_000
+
+
 def test_later_input_replaces_an_earlier_without_writing_into_the_cache(driver, storage):
     first = storage.file("name", b"first", shared=True)
 

@@ -3,10 +3,11 @@
     <sha256>-<size>/    an entry, as `locks` describes it
         partial*        the work in progress of whoever is building it
         444, 555, ...   the content, once for each mode that hard links to it need
-        tree/           the content unpacked: `files/` and a `manifest`
+        444@TIME, ...   the same for links that must have a modification time, in nanoseconds
+        unpacked/       an archive's `files/`, and their `manifest`
 
 Cached files are read-only, but a process can still spoil one through its hard link. So each has
-the same old modification time, which any write changes, and is checked before and after every use.
+a known modification time, which any write changes, and is checked before and after every use.
 """
 
 import contextlib
@@ -17,23 +18,23 @@ import re
 import shutil
 import stat
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable
 from pathlib import Path
 
 from reef_azbatch.node.files.storage import Abandoned, Storage
 from reef_azbatch.node.system import locks, remove_tree
 from reef_azbatch.node.system.locks import LOCK_FILE, acquire, by_last_use, evict, pin
-from reef_azbatch.node.system.messages import Explained
+from reef_azbatch.node.system.messages import Explained, presentable
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol.shim_pb2 import Input
 
 _STAMP_NS = 946_684_800 * 10**9  # The start of 2000: old, yet late enough for a zip file.
-_WRITE_BITS = 0o222
+_READ_ONLY = 0o555
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}-(\d+)")
 
-# A name, a mode, and a size unless it is a folder.
-_Manifest = list[tuple[str, int, int | None]]
-HardLinks = dict[str, int]  # The path of each link into the cache, and its inode.
+_Manifest = list[tuple[str, int, int, int]]  # Each name with its `_stamp`.
+HardLinks = deque[tuple[str, int, int]]  # The path of each link into the cache, its inode and its time.
 
 
 class InputCache:
@@ -69,10 +70,11 @@ class Entry:
     def __init__(self, folder: Path, item: Input) -> None:
         self.folder = folder
         self._item = item
-        self._is_archive = item.HasField("archive")
-        self._is_tree = item.shared and self._is_archive
-        self._linked_mode = item.file.mode & archive.PERMISSION_BITS & ~_WRITE_BITS
-        self._is_linked_file = item.shared and not self._is_archive
+        self._is_tree = item.shared and item.HasField("archive")
+        self._time_ns = item.file.modified_ns or _STAMP_NS
+        self._mode = item.file.mode & _READ_ONLY if item.shared else 0o444
+        name = f"{self._mode:03o}" + (f"@{self._time_ns}" if item.file.modified_ns else "")
+        self.path = folder / ("unpacked" if self._is_tree else name)  # What `fetch` makes.
 
     def is_ready(self) -> bool:
         return (self._intact_manifest() if self._is_tree else self._usable_file()) is not None
@@ -85,28 +87,19 @@ class Entry:
                 raise Abandoned
 
         def build(_lock: int) -> None:
-            _remove_partials(self.folder)
+            self._remove_partials()
             try:
-                self._build(storage, abandoned)
+                if other_copy := self._usable_file(to_copy=True):
+                    shutil.copyfile(other_copy, partial)
+                else:
+                    storage.download(item.blob, partial, abandoned, item.sha256, item.size, version)
+                (self._finish_tree if self._is_tree else self._finish_file)(partial)
             finally:
-                _remove_partials(self.folder)
+                self._remove_partials()
 
+        item, partial = self._item, self.folder / "partial"
+        version = item.version if item.HasField("version") else None
         return acquire(self.folder, self.is_ready, build, pause)
-
-    def _build(self, storage: Storage, abandoned: threading.Event) -> None:
-        partial = self.folder / "partial"
-        if other_mode := self._any_intact_file():
-            shutil.copyfile(other_mode, partial)
-        else:
-            item = self._item
-            version = item.version if item.HasField("version") else None
-            storage.download(item.blob, partial, abandoned, item.sha256, item.size, version)
-        if self._is_tree:
-            self._unpack_tree(partial)
-        else:
-            mode = self._linked_mode if self._is_linked_file else 0o444
-            _make_read_only(partial, mode)
-            partial.replace(self.folder / f"{mode:03o}")
 
     def place(self, working_folder: Path, hard_links: HardLinks) -> bool:
         """Put the input in a working folder, and add to `hard_links`. Return False if it must be fetched."""
@@ -124,130 +117,128 @@ class Entry:
         source = self._usable_file()
         if source is None:
             return False
-        if self._is_archive:
+        if self._item.HasField("archive"):
             with source.open("rb") as content:
                 archive.unpack(content, working_folder)
             return True
         target = archive.contained(working_folder, self._item.file.path)
         target.parent.mkdir(parents=True, exist_ok=True)
         if self._item.shared:
-            _link(str(source), str(target), hard_links)
+            _link(str(source), str(target), self._time_ns, hard_links)
         else:
             target.unlink(missing_ok=True)  # It may be a link into the cache.
             shutil.copyfile(source, target)
             target.chmod(self._item.file.mode & archive.PERMISSION_BITS)
+            if self._item.file.modified_ns:
+                os.utime(target, ns=(self._time_ns, self._time_ns))
         return True
 
     def _place_tree(self, working_folder: Path, hard_links: HardLinks) -> bool:
         manifest = self._intact_manifest()
         if manifest is None:
             return False
-        files = self.folder / "tree" / "files"
-        for name, mode, size in manifest:
-            if size is None:
+        for name, mode, _, time_ns in manifest:
+            if stat.S_ISDIR(mode):
                 (folder := working_folder / name).mkdir(exist_ok=True)
-                folder.chmod(mode)
+                folder.chmod(stat.S_IMODE(mode))
             else:
                 # A Path costs more than the link.
-                _link(f"{files}/{name}", f"{working_folder}/{name}", hard_links)
+                _link(f"{self.path}/files/{name}", f"{working_folder}/{name}", time_ns, hard_links)
         return True
 
-    def _usable_file(self) -> Path | None:
-        if not self._is_linked_file:
-            return self._any_intact_file()
-        path = self.folder / f"{self._linked_mode:03o}"
-        return path if _is_intact(path, self._linked_mode, self._item.size) else None
+    def _usable_file(self, *, to_copy: bool = False) -> Path | None:
+        """A link needs its own mode and time. To copy from, any file that its owner may read will do."""
+        candidates = [self.path] if self._item.shared and not to_copy else self.folder.glob("[4-7]*")
+        return next(filter(self._is_intact, candidates), None)
 
-    def _any_intact_file(self) -> Path | None:
-        with contextlib.suppress(FileNotFoundError):
-            for name in filter(str.isdigit, os.listdir(self.folder)):
-                mode = int(name, 8)
-                if mode & stat.S_IRUSR and _is_intact(self.folder / name, mode, self._item.size):
-                    return self.folder / name
-        return None
+    def _is_intact(self, path: Path) -> bool:
+        mode, _, time_ns = path.name.partition("@")
+        return _stamp(path) == (stat.S_IFREG | int(mode, 8), self._item.size, int(time_ns or _STAMP_NS))
 
     def _intact_manifest(self) -> _Manifest | None:
         try:
-            manifest: _Manifest = json.loads((self.folder / "tree" / "manifest").read_bytes())
+            manifest: _Manifest = json.loads((self.path / "manifest").read_bytes())
         except (FileNotFoundError, ValueError):
             return None
-        files = self.folder / "tree" / "files"
-        intact = all(
-            size is None or _is_intact(f"{files}/{name}", mode, size) for name, mode, size in manifest
-        )
+        intact = all(_stamp(f"{self.path}/files/{name}") == tuple(stamp) for name, *stamp in manifest)
         return manifest if intact else None
 
-    def _unpack_tree(self, tar: Path) -> None:
+    def _remove_partials(self) -> None:
+        for partial in self.folder.glob("partial*"):
+            remove_tree(str(partial))
+
+    def _finish_file(self, partial: Path) -> None:
+        partial.chmod(self._mode)
+        os.utime(partial, ns=(self._time_ns, self._time_ns))
+        partial.replace(self.path)
+
+    def _finish_tree(self, tar: Path) -> None:
         draft = self.folder / "partial-tree"
         files = draft / "files"
         files.mkdir(parents=True)
         with tar.open("rb") as content:
-            archive.unpack(content, files)
-        manifest: _Manifest = []
-        # From the top down, so that each folder is listed before what it holds.
-        for parent, folder_names, file_names in os.walk(files):
-            for name in folder_names + file_names:
-                status = os.stat(path := f"{parent}/{name}")
-                mode, size = stat.S_IMODE(status.st_mode), None
-                if not stat.S_ISDIR(status.st_mode):
-                    mode, size = mode & ~_WRITE_BITS, status.st_size
-                    _make_read_only(path, mode)
-                manifest.append((path.removeprefix(f"{files}/"), mode, size))
+            archive.unpack(content, files, default_ns=_STAMP_NS)
+        manifest = []
+        for path in sorted(map(str, files.rglob("*"))):  # Each folder before what it holds.
+            if os.path.isfile(path):
+                os.chmod(path, os.stat(path).st_mode & _READ_ONLY)
+            manifest.append((path.removeprefix(f"{files}/"), *_stamp(path)))
         (draft / "manifest").write_text(json.dumps(manifest))
-        remove_tree(str(self.folder / "tree"))
-        draft.rename(self.folder / "tree")
+        remove_tree(str(self.path))
+        draft.rename(self.path)
 
 
 def _count_copies(folder: Path) -> int:
-    """How many times an entry holds its content, once what a dead shim left in it is gone."""
+    """How many times an entry holds its content, once what nobody needs is gone.
+
+    That is what a dead shim left, and further copies for times that no link has any more.
+    """
     names = set(os.listdir(folder)) - {LOCK_FILE}
-    partials = {name for name in names if name.startswith("partial")}
-    if partials or not names:
+    spare = {name for name in names if name.startswith("partial")}
+    further = sorted(names - spare, key=lambda name: ("@" not in name, name))[:-1]
+    spare |= {name for name in further if "@" in name and (folder / name).stat().st_nlink == 1}
+    if spare or not names:
         with locks.unless_pinned(folder) as unused:
             if unused:
-                _remove_partials(folder)
+                for name in spare:
+                    remove_tree(str(folder / name))
                 names = set(os.listdir(folder)) - {LOCK_FILE}
                 if not names:
                     remove_tree(str(folder))
     return len(names)
 
 
-def _remove_partials(folder: Path) -> None:
-    for partial in folder.glob("partial*"):
-        remove_tree(str(partial))
-
-
-def _make_read_only(path: Path | str, mode: int) -> None:
-    os.chmod(path, mode)
-    os.utime(path, ns=(_STAMP_NS, _STAMP_NS))
-
-
-def _is_intact(path: Path | str, mode: int, size: int) -> bool:
+def _stamp(path: Path | str) -> tuple[int, ...]:
+    """A mode with the file's type, a size and a modification time."""
     try:
         status = os.lstat(path)
     except FileNotFoundError:
-        return False
-    return (status.st_mode, status.st_size, status.st_mtime_ns) == (stat.S_IFREG | mode, size, _STAMP_NS)
+        return ()
+    return status.st_mode, status.st_size, status.st_mtime_ns
 
 
-def written_to(hard_links: HardLinks) -> Iterator[str]:
-    """The links whose content any process has changed. One that was replaced or removed harms nobody."""
-    for path, inode in hard_links.items():
+def spoiled(links: Iterable[tuple[str, int, int]], folder: Path) -> str:
+    """Says if any process has written to one of these. One that was replaced or removed harms nobody."""
+    for path, inode, time_ns in links:
         with contextlib.suppress(OSError):
             status = os.lstat(path)
-            if status.st_ino == inode and status.st_mtime_ns != _STAMP_NS:
-                yield path
+            if status.st_ino == inode and status.st_mtime_ns != time_ns:
+                return presentable(
+                    f"The input {os.path.relpath(path, folder)!r} is shared on its node, and a process wrote "
+                    "to it while this one ran, so results may be wrong. Copy a large input to change it."
+                )
+    return ""
 
 
-def _link(source: str, target: str, hard_links: HardLinks) -> None:
+def _link(source: str, target: str, time_ns: int, hard_links: HardLinks) -> None:
     try:
         os.link(source, target)
-        hard_links[target] = os.lstat(target).st_ino
+        hard_links.append((target, os.lstat(target).st_ino, time_ns))
     except FileExistsError:
         os.unlink(target)
-        _link(source, target, hard_links)
+        _link(source, target, time_ns, hard_links)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EMLINK, errno.EPERM, errno.ENOTSUP):
             raise
         Path(target).unlink(missing_ok=True)  # It may be a link into the cache.
-        shutil.copy(source, target)
+        shutil.copy2(source, target)

@@ -5,14 +5,14 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from reef_azbatch.node.files.cache import HardLinks, InputCache, written_to
+from reef_azbatch.node.files.cache import HardLinks, InputCache
 from reef_azbatch.node.files.links import SignedLinks
 from reef_azbatch.node.files.storage import Storage
 from reef_azbatch.node.system.locks import pin
-from reef_azbatch.node.system.messages import Explained, presentable
+from reef_azbatch.node.system.messages import Explained
 from reef_azbatch.node.system.threads import Threads, finish_before_cancel
 from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.protocol.shim_pb2 import Input
@@ -31,7 +31,6 @@ class _Fetch:
 
     pinned: asyncio.Future[int]
     abandoned: threading.Event
-    resources: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     users: int = 0
 
 
@@ -43,7 +42,7 @@ class Inputs:
         self._links = links
         self._disk = Threads(4)
         self._network = Threads(_PARALLEL_DOWNLOADS)
-        self._fetches: dict[tuple[str, bool, bool, int], _Fetch] = {}
+        self._fetches: dict[tuple[Path, bool], _Fetch] = {}
         self._may_be_over_limit = False
 
     async def stage(self, inputs: Sequence[Input], folder: Path, links: HardLinks) -> None:
@@ -72,16 +71,6 @@ class Inputs:
         except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
             name = os.path.relpath(error.filename, folder)
             raise Explained(f"The inputs use {name!r} as both a file and a folder. Rename one.") from None
-
-    async def check(self, folder: Path, links: HardLinks) -> list[str]:
-        """What is wrong with the shared inputs of a process that has ended. Modes do not stop root."""
-        if not links or not (path := await self._disk.run(next, written_to(links), "")):
-            return []
-        problem = (
-            f"The input {os.path.relpath(path, folder)!r} is shared on its node, and a process wrote to it "
-            "while this one ran, so the results may be wrong. Copy a large input before changing it."
-        )
-        return [presentable(problem)]
 
     async def trim_cache(self) -> None:
         """Bring the cache back within its limit, which inputs in use are allowed to exceed."""
@@ -118,16 +107,16 @@ class Inputs:
 
     @contextlib.contextmanager
     def _fetching(self, item: Input) -> Iterator[asyncio.Future[int]]:
-        key = (item.sha256, item.shared, item.HasField("archive"), item.file.mode if item.shared else 0)
-        fetch = self._fetches.get(key)
+        entry = self._cache.entry(item)
+        fetch = self._fetches.get(key := (entry.path, item.shared))
         if fetch is None or fetch.pinned.done():
             abandoned = threading.Event()
-            pinned = self._network.run(self._cache.entry(item).fetch, self._storage, abandoned)
+            pinned = self._network.run(entry.fetch, self._storage, abandoned)
             fetch = self._fetches[key] = _Fetch(pinned, abandoned)
-            fetch.resources.enter_context(self._links.wanted(item.blob))
         fetch.users += 1
         try:
-            yield fetch.pinned
+            with self._links.wanted(item.blob):
+                yield fetch.pinned
         finally:
             self._may_be_over_limit = True
             fetch.users -= 1
@@ -135,11 +124,7 @@ class Inputs:
                 if self._fetches.get(key) is fetch:
                     del self._fetches[key]
                 fetch.abandoned.set()
-                fetch.resources.close()
-                if fetch.pinned.done():
-                    _unpin(fetch.pinned)
-                else:
-                    fetch.pinned.add_done_callback(_unpin)
+                fetch.pinned.add_done_callback(_unpin)
 
 
 def _unpin(pinned: asyncio.Future[int]) -> None:

@@ -45,7 +45,10 @@ class Outputs:
             stored, problems = await self._store_plain(selection.members, blob, prefix)
         else:
             stored, problems = await self._store_tar(selection.members, blob)
-        exited.output_errors.extend(map(presentable, _abridged(problems + selection.problems)))
+        problems += selection.problems
+        if more := len(problems[MOST_PROBLEMS:]):
+            problems[MOST_PROBLEMS:] = [f"There were {more} more such problems."]
+        exited.output_errors.extend(map(presentable, problems))
         exited.unmatched_patterns.extend(map(os.fsencode, selection.unmatched))
         if stored is not None:
             exited.outputs.CopyFrom(stored)
@@ -81,7 +84,7 @@ class Outputs:
 
     def _upload_tar(self, members: _Members, blob: str) -> StoredOutputs:
         upload = Upload(self._storage, blob)
-        archive.pack(members, cast(IO[bytes], upload))
+        archive.pack(members, cast(IO[bytes], upload), times=True)
         upload.commit()
         return StoredOutputs(sha256=upload.digest.hexdigest(), size=upload.size)
 
@@ -122,9 +125,3 @@ class Outputs:
             while block := file.read(BLOCK_BYTES):
                 upload.write(block)
         upload.commit()
-
-
-def _abridged(problems: list[str]) -> list[str]:
-    if len(problems) <= MOST_PROBLEMS:
-        return problems
-    return [*problems[:MOST_PROBLEMS], f"There were {len(problems) - MOST_PROBLEMS} more such problems."]

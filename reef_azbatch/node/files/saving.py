@@ -30,10 +30,10 @@ LARGEST_COPY = 16 << 20
 Stamps = dict[str, tuple[int, int, int]]
 
 
-async def keep_saving(storage: Storage, work: Path, name: str, blob: str) -> None:
-    """Runs until it is cancelled. `name` is the folder's path in the working folder `work`."""
+async def keep_saving(storage: Storage, work: Path, name: str, blob: str, saved: Stamps) -> None:
+    """Runs until it is cancelled. The folder is `work / name`, and the driver has what is `saved` already."""
     thread = Threads(1)
-    saver = await thread.run(_Saver, storage, work, name, blob)
+    saver = _Saver(storage, work, name, blob, saved)
     try:
         while True:
             began = time.monotonic()
@@ -49,20 +49,20 @@ async def keep_saving(storage: Storage, work: Path, name: str, blob: str) -> Non
 
 
 class _Saver:
-    def __init__(self, storage: Storage, work: Path, name: str, blob: str) -> None:
+    def __init__(self, storage: Storage, work: Path, name: str, blob: str, saved: Stamps) -> None:
         self._storage, self._work, self._name, self._blob = storage, work, name, blob
-        self._saved = _stamps(work, name)  # What it starts with, which the driver has.
+        self._saved = saved
         self._busy_since: dict[str, float] = {}
         self._changed_in_upload: set[str] = set()  # Written to during the last upload.
         self.over = threading.Event()
 
     def save_changes(self) -> None:
         # A removal alone is not saved: it may only have made room for the next checkpoint.
-        if (before := _stamps(self._work, self._name)).items() <= self._saved.items():
+        if (before := stamps_in(self._work, self._name)).items() <= self._saved.items():
             return
         if self.over.wait(STILL_SECONDS):
             return
-        stamps, writing = _stamps(self._work, self._name), open_for_writing(self._work)
+        stamps, writing = stamps_in(self._work, self._name), open_for_writing(self._work)
         busy = {path for path in stamps if stamps[path] != before.get(path)} | self._changed_in_upload
         busy |= {path for path in writing & stamps.keys() if stamps[path] != self._saved.get(path)}
         # A file that is replaced whole is complete at any moment.
@@ -85,35 +85,36 @@ class _Saver:
                     (copies / path).mkdir(parents=True, exist_ok=True)
                 else:
                     os.link(self._work / path, links / path)
-            stamps = _stamps(links, self._name)
+            stamps = stamps_in(links, self._name)
             if any(now != still[path] and now[0] == still[path][0] for path, now in stamps.items()):
                 return
             small = {path for path, (number, size, _) in stamps.items() if number and size <= LARGEST_COPY}
             for path in small:
-                shutil.copy(links / path, copies / path)
-            if _stamps(links, self._name) != stamps:
+                shutil.copy2(links / path, copies / path)
+            if stamps_in(links, self._name) != stamps:
                 return
             upload = Upload(self._storage, self._blob)
-            members = ((path, (copies if path in small else links) / path) for path in (self._name, *stamps))
-            archive.pack(members, cast(IO[bytes], upload))
+            roots = {path: links for path, stamp in stamps.items() if stamp[0]} | dict.fromkeys(small, copies)
+            # Only the real folders have the right times.
+            members = ((path, roots.get(path, self._work) / path) for path in (self._name, *stamps))
+            archive.pack(members, cast(IO[bytes], upload), times=True)
             self._changed_in_upload = {
-                path for path, _ in _stamps(links, self._name).items() - stamps.items()
+                path for path, _ in stamps_in(links, self._name).items() - stamps.items()
             } - small
             if not self._changed_in_upload and not self.over.is_set():
                 upload.commit()
                 self._saved = stamps
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int, int]:
-    return (0, 0, 0) if stat.S_ISDIR(status.st_mode) else (status.st_ino, status.st_size, status.st_mtime_ns)
-
-
-def _stamps(root: Path, name: str) -> Stamps:
-    """The inode, size and modification time of each regular file and folder under `root / name`."""
+def stamps_in(root: Path, name: str) -> Stamps:
+    """The inode, size and modification time of each regular file under `root / name`. Zeros for a folder."""
     stamps = {}
     for top, folders, files in os.walk(root / name):
         for path in (Path(top, entry) for entry in folders + files):
             with contextlib.suppress(OSError):
-                if not path.is_symlink() and (path.is_file() or path.is_dir()):
-                    stamps[path.relative_to(root).as_posix()] = _stamp(path.stat())
+                status, key = path.lstat(), path.relative_to(root).as_posix()
+                if stat.S_ISREG(status.st_mode):
+                    stamps[key] = status.st_ino, status.st_size, status.st_mtime_ns
+                elif stat.S_ISDIR(status.st_mode):
+                    stamps[key] = 0, 0, 0
     return stamps

@@ -129,7 +129,8 @@ class Worker:
         if outcome.exit_code == EXIT_PYTHON_MISMATCH and self.running_at_end() is None:
             return PythonMismatch(tail)
         stderr = f" The end of its stderr:\n{tail}" if tail else ""
-        return EvaluatorDied(f"{prefix}Evaluator {self.process.id} {outcome.message}.{stderr}")
+        ending = " ".join([f"{outcome.message}.", *outcome.output_errors])
+        return EvaluatorDied(f"{prefix}Evaluator {self.process.id} {ending}{stderr}")
 
     def on_data(self, data: bytes) -> None:
         if not (packets := self._decoder.feed(data)):

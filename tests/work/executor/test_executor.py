@@ -261,6 +261,21 @@ def test_a_call_runs_among_the_files_that_it_needs(pool, tmp_path):
     assert pool.submit(os.listdir).result(PATIENCE) == []
 
 
+def test_a_call_that_writes_to_a_large_input_fails_and_later_calls_read_the_original(
+    batch_emulator, tmp_path
+):
+    def spoil():
+        os.chmod("large", 0o644)
+        with open("large", "ab") as file:
+            file.write(b"more")
+
+    (tmp_path / "large").write_bytes(bytes(17 << 20))
+    with Executor(1, settings=batch_emulator.settings, files=["large"], retries=0) as pool:
+        with pytest.raises(EvaluatorDied, match="'large' is shared"):
+            pool.submit(spoil).result(PATIENCE)
+        assert pool.submit(os.path.getsize, "large").result(PATIENCE) == 17 << 20
+
+
 def crash(log):
     with log.open("a") as file:
         file.write(".")

@@ -1,11 +1,14 @@
 """`Gang` and `run --gang` on the emulator."""
 
 import asyncio
+import json
+import os
 import signal
 from collections import defaultdict
 from pathlib import Path
 
 import pytest
+from azure.storage.blob import BlobServiceClient
 from driving import CLI, PATIENCE, child, cli, job_states, python, until, variables
 
 from reef_azbatch import EndReason, Exited, Gang, GangFailed, GangRestarting, GangStarted
@@ -68,6 +71,70 @@ def test_an_eviction_stops_the_rest_and_the_gang_forms_again_at_a_new_address(
     for rank in range(3):
         found = said[rank].decode().splitlines()[-1].split()
         assert found == sorted([f"{rank}-1", *(f"{each}-0" for each in saved)])
+
+
+# Rank 0 first writes files of each size class, a nanosecond apart. Later attempts only look.
+TIMES = """
+import glob, json, os, sys, time
+if os.listdir("ckpt"):
+    found = {path: os.stat(path) for path in glob.glob("ckpt/**/*", recursive=True)}
+    print(json.dumps({path: [status.st_mtime_ns, status.st_nlink] for path, status in found.items()}))
+elif os.environ["RANK"] == "0":
+    os.makedirs("new/step")
+    sizes = {"z": 1, "step/large": 17 << 20, "twin": 17 << 20, "step/medium": 2 << 20, "a": 1}
+    sizes |= {f"step/{number}": 1 << 20 for number in range(17)}
+    for name, size in sizes.items():
+        with open(f"new/{name}", "wb") as file:
+            file.truncate(size)
+    times = {name: 1_700_000_000_123_456_789 + number for number, name in enumerate([*sizes, "step"])}
+    for name, time_ns in times.items():
+        os.utime(f"new/{name}", ns=(time_ns, time_ns))
+    os.rename("new", "ckpt")
+    with open(sys.argv[1] + ".new", "w") as file:
+        json.dump({f"ckpt/{name}": time_ns for name, time_ns in times.items()}, file)
+    os.rename(sys.argv[1] + ".new", sys.argv[1])
+    time.sleep(600) if sys.argv[2] == "lost" else sys.exit(1)
+"""
+
+
+@pytest.mark.parametrize("end", ["failed", pytest.param("lost", marks=pytest.mark.slow)])
+def test_a_checkpoint_keeps_its_times_through_a_restart_and_a_resume(start, batch_emulator, tmp_path, end):
+    def seen(gang):
+        found = [json.loads(exited.process.stdout) for exited in gang.wait(PATIENCE)]
+        assert all(each[f"ckpt/step/{name}"][1] > 1 for each in found for name in ("large", "0"))
+        return [{path: time_ns for path, (time_ns, _) in each.items()} for each in found]
+
+    def blobs(container):
+        return [
+            blob.name for blob in storage.get_container_client(container).list_blobs() if blob.size > 2**24
+        ]
+
+    manager, command = start(), [*python(TIMES), str(tmp_path / "times"), end]
+    with BlobServiceClient.from_connection_string(manager.settings.storage_connection_string) as storage:
+        gang = Gang(manager, 2, command, restarts=1, checkpoint="ckpt")
+        if end == "lost":
+            first = next(event for event in gang.events(timeout=PATIENCE) if isinstance(event, GangStarted))
+            until(lambda: blobs("reef-outputs"))
+            batch_emulator.preempt(first.containers[0].node.id, notice=0)
+        restarted, times = seen(gang), json.loads((tmp_path / "times").read_text())
+        assert restarted == [times] * 2
+
+        uploaded = blobs("reef-inputs")
+        times["ckpt/step/large"] += 10**9
+        os.utime(gang.checkpoint / "step/large", ns=(0, times["ckpt/step/large"]))
+        assert seen(Gang(manager, 2, command, checkpoint="ckpt", resume_from=gang.checkpoint)) == [times] * 2
+        assert blobs("reef-inputs") == uploaded
+
+
+@pytest.mark.slow
+def test_run_tells_where_the_copies_of_other_ranks_are(batch_emulator):
+    run = ["run", "--gang", "-n", 2, "--checkpoint", "ckpt"]
+
+    done = cli(*run, "sh", "-c", "echo $RANK >ckpt/rng", env=variables(batch_emulator.settings))
+
+    assert (done.returncode, done.stderr.count("different content to ckpt/rng")) == (0, 1)
+    [listing] = Path().glob("**/*.other-copies.txt")
+    assert Path(listing.read_text().strip()).read_text() == "1\n"
 
 
 def test_device_number_local_rank_is_each_ranks_own_gpu(start):
