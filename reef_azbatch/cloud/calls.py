@@ -8,7 +8,7 @@ import contextlib
 import logging
 import math
 import random
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import aiohttp
@@ -25,6 +25,7 @@ OnTrouble = Callable[[ServiceError], None]
 log = logging.getLogger(__name__)
 
 JOB_QUOTA_CODE = "ActiveJobAndScheduleQuotaReached"
+SPOT_REMEDY = "To pay for dedicated nodes instead, set spot = false."
 LONGEST_BACKOFF_SECONDS = 15.0
 WARN_AFTER_SECONDS = 5.0
 _REMEDIES = {
@@ -39,6 +40,8 @@ _REMEDIES = {
     ),
     JOB_QUOTA_CODE: "End some of the account's active jobs, or ask Azure for more quota.",
 }
+# By the PropertyName in the details of a refused pool.
+_SETTING_OF_PROPERTY = {"imageReference": "image", "vmSize": "vm_size", "subnetId": "subnet_id"}
 
 
 def client_options(account: Account) -> dict[str, Any]:
@@ -136,12 +139,10 @@ def _translate(what: str, error: Exception) -> ServiceError:
     status: int = response.status_code
     code = str(response.headers.get("x-ms-error-code") or getattr(error.error, "code", None) or "")
     text = _first_line(str(getattr(error.error, "message", None) or error.message))
+    details = {detail.code: detail.message for detail in getattr(error.error, "details", None) or ()}
     if status != 401 and code != "AuthenticationFailed":  # There the details quote the signature.
-        details = getattr(error.error, "details", None) or ()
-        text += "".join(f"; {detail.code}: {detail.message}" for detail in details)
-    message = (
-        f"Could not {what}: {text} ({status}{' ' if code else ''}{code}). {_REMEDIES.get(code, '')}".strip()
-    )
+        text += "".join(f"; {name}: {value}" for name, value in details.items())
+    message = with_remedy(f"Could not {what}: {text} ({status}{' ' if code else ''}{code}).", code, details)
     # A token that ran out on its way gets 401, and the next try brings a new one.
     if status not in (401, 408, 429, 500, 502, 503, 504) and code != JOB_QUOTA_CODE:
         return ServiceError(message, status, code)
@@ -149,6 +150,13 @@ def _translate(what: str, error: Exception) -> ServiceError:
     retry_after = response.headers.get("Retry-After", "")
     passing.retry_after = float(retry_after) if retry_after.replace(".", "", 1).isdecimal() else 0.0
     return passing
+
+
+def with_remedy(message: str, code: str, details: Mapping[str, str]) -> str:
+    """Adds the remedy for the service's error code, or for the property that its details blame."""
+    if setting := _SETTING_OF_PROPERTY.get(details.get("PropertyName", "")):
+        return f"{message} Change the setting {setting}."
+    return f"{message} {_REMEDIES.get(code, '')}".strip()
 
 
 def _first_line(text: str) -> str:

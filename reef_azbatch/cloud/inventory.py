@@ -10,7 +10,6 @@ from reef_azbatch.cloud.calls import call, ignoring
 from reef_azbatch.cloud.replies import read_job, word
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.views import JobView
-from reef_azbatch.errors import ServiceError
 
 _FIELDS = ["id", "state", "creationTime", "constraints", "metadata", "poolInfo", "executionInfo"]
 # Batch writes "no limit" as a duration of thousands of years.
@@ -80,8 +79,5 @@ class Inventory:
 
     async def _delete(self, what: str, operation: Callable[[], Awaitable[object]]) -> None:
         """Returns once Batch has accepted. What is gone, or going, is no error."""
-        try:
+        with ignoring(404, "JobBeingDeleted", "PoolBeingDeleted"):
             await call(what, operation, retry_timeout=self._retry_timeout)
-        except ServiceError as error:
-            if error.status != 404 and not error.code.endswith("BeingDeleted"):
-                raise

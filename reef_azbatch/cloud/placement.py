@@ -10,10 +10,9 @@ from reef_azbatch.cloud import new_pools
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.images import choose_image
 from reef_azbatch.cloud.pools import PoolFacts, Pools
-from reef_azbatch.cloud.replies import with_pool_remedy
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import MAX_SLOTS_PER_NODE, PoolShape, Share, node_size
-from reef_azbatch.errors import RequestTooLarge, ServiceError, SettingsError
+from reef_azbatch.errors import RequestTooLarge, SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT, MAX_NODES_WITH_INTER_NODE
 from reef_azbatch.settings import DriverSpec, Environment, PoolSpec
 from reef_azbatch.units import MIB, counted
@@ -142,10 +141,7 @@ async def choose_placement(
     formula = new_pools.autoscale_formula(
         max_nodes, shape.slots_per_node, spot=bool(spec.spot), dedicated=dedicated
     )
-    try:
-        await new_pools.keep_pool(spec.pool_name, fields, formula, batch)
-    except ServiceError as error:
-        raise ServiceError(with_pool_remedy(str(error)), error.status, error.code) from None
+    await new_pools.keep_pool(spec.pool_name, fields, formula, batch)
     kept = models.BatchPoolInfo(pool_id=spec.pool_name)
     return Placement(shape, kept, max_nodes, False, head, ports, inter_node=inter_node)
 

@@ -4,10 +4,10 @@ Azure sends some enum values capitalised, where the SDK's own are lower case and
 """
 
 from enum import Enum
-from typing import Any
 
+from reef_azbatch.cloud.calls import SPOT_REMEDY, with_remedy
 from reef_azbatch.cloud.sdk import models
-from reef_azbatch.core.views import JobState, JobView, NodeState, NodeView, TaskState, TaskView
+from reef_azbatch.core.views import JobState, JobView, NodeState, NodeView, ResizeError, TaskState, TaskView
 
 _TASK_STATES = {"running": TaskState.RUNNING, "completed": TaskState.COMPLETED}
 _JOB_STATES = {
@@ -72,12 +72,14 @@ def read_task(task: models.BatchTask) -> TaskView:
 
 def read_job(job: models.BatchJob) -> JobView:
     info = job.execution_info
-    refusal = info.scheduling_error if info else None
-    failure = f"{refusal.code}: {describe_failure(refusal)}." if refusal else ""
+    failure = ""
+    if info and (refusal := info.scheduling_error):
+        details = {detail.name or "": detail.value or "" for detail in refusal.details or ()}
+        failure = with_remedy(f"{refusal.code}: {describe_failure(refusal)}.", refusal.code or "", details)
     return JobView(
         _JOB_STATES.get(word(job.state), JobState.ACTIVE),
         end_reason=(info and info.termination_reason) or "",
-        pool_failure=with_pool_remedy(failure),
+        pool_failure=failure,
     )
 
 
@@ -98,27 +100,17 @@ def read_node(node: models.BatchNode) -> NodeView:
     )
 
 
-def with_pool_remedy(refusal: str) -> str:
-    """Adds the setting to change, if Batch's refusal of a pool names its subject."""
-    text = refusal.lower().replace(" ", "").replace("-", "")
-    if "spot" in text or "lowpriority" in text:
-        return f"{refusal} To pay for dedicated nodes instead, set spot = false."
-    for subject, name in (("image", "image"), ("vmsize", "vm_size"), ("subnet", "subnet_id")):
-        if subject in text:
-            return f"{refusal} Change the setting {name}."
-    return refusal
-    if "spot" in text or "lowpriority" in text:
-        return "To pay for dedicated nodes instead, set spot = false."
-    subjects = {"image": "image", "vmsize": "vm_size", "subnet": "subnet_id"}
-    return next((f"Change the setting {name}." for subject, name in subjects.items() if subject in text), "")
+def read_resize_errors(pool: models.BatchPool) -> tuple[ResizeError, ...]:
+    lacks_spot = (pool.current_low_priority_nodes or 0) < (pool.target_low_priority_nodes or 0)
+    errors = [_resize_error(error, SPOT_REMEDY if lacks_spot else "") for error in pool.resize_errors or ()]
+    # A formula that fails leaves the pool as it is, and looks like no error at all.
+    if pool.auto_scale_run and pool.auto_scale_run.error:
+        errors.append(_resize_error(pool.auto_scale_run.error))
+    return tuple(errors)
 
 
-def read_resize_errors(pool: models.BatchPool) -> tuple[str, ...]:
-    """A formula that fails leaves the pool as it is, and looks like no error at all."""
-    formula_error = pool.auto_scale_run.error if pool.auto_scale_run else None
-    failures: list[Any] = [*(pool.resize_errors or ()), formula_error]
-    errors = [f"{error.code}: {(error.message or '').rstrip('.')}." for error in failures if error]
-    return tuple(map(with_pool_remedy, errors))
+def _resize_error(error: models.ResizeError | models.AutoScaleRunError, remedy: str = "") -> ResizeError:
+    return ResizeError(error.code or "", f"{(error.message or '').rstrip('.')}. {remedy}".strip())
 
 
 def describe_failure(failure: models.BatchTaskFailureInfo | models.BatchJobSchedulingError) -> str:

@@ -9,7 +9,7 @@ from enum import Enum
 
 from reef_azbatch.core.notices import LastNotice, Node, WaitReason
 from reef_azbatch.core.sizes import PoolShape, Share
-from reef_azbatch.core.views import Evidence, JobState, JobView, PoolView, TaskView
+from reef_azbatch.core.views import Evidence, JobState, JobView, PoolView, ResizeError, TaskView
 from reef_azbatch.errors import JobEnded
 
 
@@ -148,7 +148,7 @@ class PoolRecord:
     node_count: int | None = None  # The nodes that it has or is seeking. None until it has been read.
     missing_since: float | None = None
     resized_at: float = -math.inf
-    resize_errors: tuple[str, ...] = ()
+    resize_errors: tuple[ResizeError, ...] = ()
     unused_since: dict[str, float] = field(default_factory=dict)  # By node.
 
     def stop_waiting_for(self, record: ContainerRecord) -> None:

@@ -76,10 +76,21 @@ class NodeView:
 
 
 @dataclass(frozen=True)
+class ResizeError:
+    code: str
+    message: str
+
+
+def is_quota_code(code: str) -> bool:
+    """Batch has one for each quota: of jobs, of pools, and of each kind of core."""
+    return code.endswith("QuotaReached")
+
+
+@dataclass(frozen=True)
 class PoolView:
     resizing: bool
     target_nodes: int
-    resize_errors: tuple[str, ...] = ()  # Each starts with Batch's code.
+    resize_errors: tuple[ResizeError, ...] = ()
     nodes: tuple[NodeView, ...] = ()
     preparation_failures: tuple[tuple[str, str], ...] = ()  # Node id, and what happened there.
     slots_per_node: int = 1

@@ -7,7 +7,7 @@ from reef_azbatch.core.effects import Effects
 from reef_azbatch.core.lifecycle import tell
 from reef_azbatch.core.notices import Waiting, WaitReason
 from reef_azbatch.core.state import Explanation, PoolRecord, State
-from reef_azbatch.core.views import JobState, NodeState, NodeView, PoolView
+from reef_azbatch.core.views import JobState, NodeState, NodeView, PoolView, is_quota_code
 from reef_azbatch.units import counted
 
 # An ordinary wait shorter than this is not worth an event.
@@ -96,8 +96,8 @@ def _silent_shims(state: State, pool: PoolRecord) -> Iterator[Explanation]:
 def pool_troubles(name: str, pool: PoolView) -> Iterator[Explanation]:
     if pool.resize_errors:
         message = f"Batch could not grow {name} to {counted(pool.target_nodes, 'node')}: "
-        message += " ".join(pool.resize_errors)
-        if any("quota" in error.lower() for error in pool.resize_errors):
+        message += " ".join(f"{error.code}: {error.message}" for error in pool.resize_errors)
+        if any(is_quota_code(error.code) for error in pool.resize_errors):
             yield Explanation(WaitReason.QUOTA, f"{message} Ask Azure for more quota, or use fewer nodes.")
         else:
             yield Explanation(WaitReason.RESIZE_ERROR, message)

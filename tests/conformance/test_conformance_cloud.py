@@ -176,7 +176,7 @@ def test_pool(name: str) -> None:
     else:
         model = served(name, lambda client: client.get_pool("pool"))
     pool = read_pool(model)
-    codes = [error.partition(":")[0] for error in pool.view.resize_errors]
+    codes = [error.code for error in pool.view.resize_errors]
     size = (pool.current_nodes, pool.view.target_nodes, pool.view.resizing)
     assert (pool.vm_size, pool.windows, *size, codes) == POOLS[name]
     assert (pool.inter_node, pool.docker, pool.gateway_ports) == (False, False, ())
@@ -211,6 +211,10 @@ def test_error(name: str) -> None:
     assert not isinstance(error, PassingError)
     assert words in str(error)
     assert "RequestId" not in str(error)
+
+
+def test_a_refused_size_names_its_setting() -> None:
+    assert str(error_in("pool-resize-nodes/03")).endswith("Change the setting vm_size.")
 
 
 def test_forbidden_subnet_is_named() -> None:

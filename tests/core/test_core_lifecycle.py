@@ -35,7 +35,7 @@ from reef_azbatch.core.notices import (
     Lost,
     Released,
 )
-from reef_azbatch.core.views import JobState, JobView, PoolView, TaskState, TaskView
+from reef_azbatch.core.views import JobState, JobView, PoolView, ResizeError, TaskState, TaskView
 from reef_azbatch.errors import AllocationError, AllocationTimeout, LaunchCancelled, ShimFailed
 
 
@@ -180,7 +180,9 @@ def test_shim_is_examined_after_exactly_the_timeout_of_silence(world):
 
 def test_request_fails_at_its_deadline_with_what_it_waited_for(world):
     world.request(timeout=10)
-    world.tell(inputs.PoolErrorsRead(P, PoolView(False, 2, ("AccountCoreQuotaReached: No cores.",))))
+    world.tell(
+        inputs.PoolErrorsRead(P, PoolView(False, 2, (ResizeError("AccountCoreQuotaReached", "No cores."),)))
+    )
     world.advance(9)
     assert world.events(AllocationFailed) == []
 

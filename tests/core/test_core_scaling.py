@@ -11,7 +11,7 @@ from reef_azbatch.core.effects import CloseNodes, OpenNodes, ReadPool, RemoveNod
 from reef_azbatch.core.notices import AllocationFailed
 from reef_azbatch.core.sizes import PoolShape, Size
 from reef_azbatch.core.state import PoolTerms
-from reef_azbatch.core.views import NodeState, NodeView, PoolView
+from reef_azbatch.core.views import NodeState, NodeView, PoolView, ResizeError
 from reef_azbatch.units import GIB
 
 SHAPE = PoolShape("the pool", "size", Size(8, 32 * GIB, 0), 8)
@@ -113,7 +113,7 @@ def test_a_resize_that_failed_is_tried_again_only_after_a_while():
     world = Scenario(**OWN)
     world.request()
     read(world)
-    failed = {"target": 1, "resize_errors": ("AllocationFailed: No room.",)}
+    failed = {"target": 1, "resize_errors": (ResizeError("AllocationFailed", "No room."),)}
 
     assert read(world, **failed) == []
     world.now += 12 * RULES.poll_interval

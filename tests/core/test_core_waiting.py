@@ -5,14 +5,24 @@ from core_scenario import DRIVER_ADDRESS, P, Scenario
 
 from reef_azbatch.core import inputs
 from reef_azbatch.core.notices import Waiting, WaitReason
-from reef_azbatch.core.views import JobState, JobView, NodeState, NodeView, PoolView, TaskState, TaskView
+from reef_azbatch.core.views import (
+    JobState,
+    JobView,
+    NodeState,
+    NodeView,
+    PoolView,
+    ResizeError,
+    TaskState,
+    TaskView,
+)
 
 
 def pool_of(state, **details):
     return PoolView(False, 1, nodes=(NodeView("n1", state, **details),), slots_per_node=4)
 
 
-QUOTA = PoolView(False, 2, ("AccountCoreQuotaReached: No cores.",))
+QUOTA = PoolView(False, 2, (ResizeError("AccountCoreQuotaReached", "No cores."),))
+NO_ROOM = PoolView(False, 2, (ResizeError("AllocationFailed", "No room, whatever the quota."),))
 FULL = pool_of(NodeState.READY, busy_slots=4)
 ROOMY = pool_of(NodeState.READY, busy_slots=3)
 
@@ -35,7 +45,7 @@ def reasons_after(world, *pools):
     ("pool", "reason", "words"),
     [
         (QUOTA, WaitReason.QUOTA, "AccountCoreQuotaReached"),
-        (PoolView(False, 2, ("AllocationFailed: No room.",)), WaitReason.RESIZE_ERROR, "No room."),
+        (NO_ROOM, WaitReason.RESIZE_ERROR, "No room, whatever the quota."),
         (pool_of(NodeState.UNUSABLE, error="Disk full"), WaitReason.NODES_UNUSABLE, "Disk full"),
         (pool_of(NodeState.START_TASK_FAILED, error="No pip"), WaitReason.START_TASK_FAILED, "No pip"),
         (PoolView(False, 1, preparation_failures=(("n1", "Oops"),)), WaitReason.PREPARATION_FAILED, "Oops"),

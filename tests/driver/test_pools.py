@@ -1,7 +1,15 @@
 import pytest
 from driving import PATIENCE, calls, gated, job_states, until
 
-from reef_azbatch import Allocated, AllocationFailed, Released, SettingsError, Waiting, WaitReason
+from reef_azbatch import (
+    Allocated,
+    AllocationFailed,
+    Released,
+    ServiceError,
+    SettingsError,
+    Waiting,
+    WaitReason,
+)
 
 HPC = "microsoft-dsvm:ubuntu-hpc"
 
@@ -62,6 +70,11 @@ def test_an_unusable_node_of_the_jobs_pool_is_replaced_and_removed(start, batch_
     second = driver.container()
 
     until(lambda: node_ids(batch_emulator) == {second.node.id})
+
+
+def test_the_remedy_for_a_refused_pool_does_not_depend_on_its_name(start):
+    with pytest.raises(ServiceError, match=r"Change the setting vm_size\.$"):
+        start(pool_name="spot-images", vm_size="huge", node_cores=4, node_memory="8GiB")
 
 
 @pytest.mark.slow

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
+from reef_azbatch.cloud.calls import SPOT_REMEDY
 from reef_azbatch.cloud.jobs import Jobs
 from reef_azbatch.cloud.pools import Pools
-from reef_azbatch.cloud.replies import with_pool_remedy
 from reef_azbatch.core import effects, inputs
 from reef_azbatch.core.views import PoolView
 from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors, wait_until
@@ -62,7 +62,8 @@ class PoolKeeper:
                     await self._change(effect, pool_id)
                 except ServiceError as error:
                     if error.status == 400:
-                        refusal = AllocationError(with_pool_remedy(str(error)))
+                        for_spot = isinstance(effect, effects.Resize) and effect.spot
+                        refusal = AllocationError(f"{error} {SPOT_REMEDY}" if for_spot else str(error))
                         self._loop.tell(inputs.PoolRefused(effect.pool, refusal))
                     elif error.status != 409:  # Then an operation is under way after all.
                         raise

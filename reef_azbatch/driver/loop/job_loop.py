@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from reef_azbatch import forks
 from reef_azbatch.core.inputs import Aborted, CallFailing, CallRecovered, Input
 from reef_azbatch.core.notices import WaitReason
+from reef_azbatch.core.views import is_quota_code
 from reef_azbatch.errors import PassingError, ReefError, ServiceError
 
 T = TypeVar("T")
@@ -106,7 +107,7 @@ class ServiceErrors:
     def note(self, error: ServiceError) -> None:
         if self._since is None:
             self._since = time.monotonic()
-        quota = "quota" in error.code.lower()
+        quota = is_quota_code(error.code)
         if quota or not isinstance(error, PassingError) or time.monotonic() - self._since >= QUIET_SECONDS:
             reason = WaitReason.QUOTA if quota else WaitReason.SERVICE_TROUBLE
             self._loop.tell(CallFailing(self._activity, reason, str(error)))
