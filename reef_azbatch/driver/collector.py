@@ -14,7 +14,6 @@ from reef_azbatch.driver.launch_spec import LaunchSpec
 from reef_azbatch.driver.loop.job_loop import first_of
 from reef_azbatch.errors import ServiceError
 from reef_azbatch.protocol import archive
-from reef_azbatch.settings import DriverSpec, submitted
 from reef_azbatch.storage.collected_notes import add_note
 from reef_azbatch.storage.content import download_archive
 from reef_azbatch.storage.folder_contents import FORMAT_FILE
@@ -28,13 +27,11 @@ FORMAT_VERSION = "1"
 
 
 class Collector:
-    def __init__(self, blobs: Blobs, job_id: str, driver: DriverSpec) -> None:
+    def __init__(self, blobs: Blobs, job_id: str, results_dir: Path, runner_folder: Path | None) -> None:
         self._blobs = blobs
         self._job_id = job_id
-        self._folder = driver.results_dir / job_id
-        # A submitted driver's disk goes with its node, so its outputs stay in storage, to be fetched.
-        self._keeps_blobs = bool(driver.in_job)
-        self._runner_folder = submitted.runner_folder() if driver.in_job else None
+        self._folder = results_dir / job_id
+        self._runner_folder = runner_folder
         self._turns = asyncio.Semaphore(PARALLEL_DOWNLOADS)
         self._given_up = asyncio.get_running_loop().create_future()
 
@@ -58,8 +55,9 @@ class Collector:
             number = error.errno if isinstance(error, OSError) else None
             return replace(exited, output_errors=(*exited.output_errors, message), collect_errno=number)
         if self._runner_folder:
-            await add_note(self._runner_folder, process_id, blob.name, folder)
-        if not self._keeps_blobs:
+            # A submitted driver's disk goes with its node, so its outputs stay in storage, to be fetched.
+            await asyncio.to_thread(add_note, self._runner_folder, process_id, blob.name, folder)
+        else:
             await self._blobs.discard(blob, retry_timeout=self._blobs.account.service_timeout)
         return replace(exited, outputs=folder)
 

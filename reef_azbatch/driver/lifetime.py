@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, fields
@@ -38,7 +39,7 @@ from reef_azbatch.driver.stager import Stager
 from reef_azbatch.environment.bootstrap import Bootstrap
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.journal.writer import Journal
-from reef_azbatch.settings import Account, Environment, Settings, Timeouts
+from reef_azbatch.settings import Account, Environment, Settings, Timeouts, submitted
 
 # How long queued tasks may take to be terminated before the job is ended over their heads.
 FINISH_SECONDS = 5.0
@@ -49,6 +50,7 @@ DEFAULT_POOL = "default"
 class OpenJob:
     id: str
     pool: str
+    container_prefix: str
     placement: Placement
     loop: JobLoop
     network: Network
@@ -112,8 +114,9 @@ async def _open(
     placement = await choose_placement(settings, settings, batch, choose_head(settings))
     identity, clock = parts.get(JobIdentity), parts.get(AwakeClock)
     jobs, tasks = Jobs(batch, identity, settings), Tasks(batch, identity.id, settings)
+    runner_folder = submitted.runner_folder() if placement.head is Head.DRIVER else None
     journal = Journal(settings, identity.id, placement, job_files.env)
-    journal.open()
+    journal.open(runner_folder)
     stack.push_async_callback(journal.close)
 
     shims = Shims(loop, settings, identity.id, blobs)
@@ -130,7 +133,7 @@ async def _open(
     shim_task = ShimTask(settings, server.certificate, bootstrap, route, shims, placement.shape)
     pool = PoolDriver(loop, jobs, tasks, placement, shim_task, settings.poll_interval)
     stager = Stager(blobs, identity.id, job_files)
-    collector = Collector(blobs, identity.id, settings)
+    collector = Collector(blobs, identity.id, settings.results_dir, runner_folder)
     rules = Rules(
         **{rule.name: getattr(settings, rule.name) for rule in fields(Rules) if hasattr(settings, rule.name)}
     )
@@ -165,7 +168,9 @@ async def _open(
     def blob_versions() -> Future[dict[str, str]]:
         return asyncio.run_coroutine_threadsafe(stager.blob_versions(), running)
 
-    return OpenJob(identity.id, DEFAULT_POOL, placement, loop, network, blob_versions), runtime
+    # In a submitted job, earlier managers and earlier runs of the driver have used task ids too.
+    prefix = f"c{secrets.token_hex(3)}-" if placement.head is Head.DRIVER else "c"
+    return OpenJob(identity.id, DEFAULT_POOL, prefix, placement, loop, network, blob_versions), runtime
 
 
 async def _addresses(settings: Settings, head: Head | None, pools: Pools) -> tuple[str, str | None]:

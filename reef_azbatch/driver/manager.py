@@ -80,8 +80,6 @@ class ResourceManager:
         self._job_files = JobFiles(pieces, check_environment(env))
         self._modules = modules
         self._dispatcher = Dispatcher()
-        # In a submitted job, earlier managers and earlier runs of the driver have used task ids too.
-        self._id_prefix = f"c{secrets.token_hex(3)}-" if settings.in_job else "c"
         self._container_numbers = itertools.count(1)
         self._lock = threading.RLock()
         self._thread: JobThread | None = None
@@ -182,7 +180,7 @@ class ResourceManager:
                 f"Each container needs all {share.slots} slots of a node, but max_nodes is 1 and the "
                 f"{job.placement.head.value} takes one slot of that node. Raise max_nodes, or ask for less."
             )
-        ids = tuple(f"{self._id_prefix}{next(self._container_numbers)}" for _ in range(count))
+        ids = tuple(f"{job.container_prefix}{next(self._container_numbers)}" for _ in range(count))
         request = Request(self, self._queue_of(subscription), ids, share.size, tag)
         seed = secrets.randbits(64) if gang else None
         with self._dispatcher.lock:

@@ -53,7 +53,7 @@ class Handover:
 
     @classmethod
     def received(cls, settings: Settings) -> "Handover | None":
-        if not settings.in_job or VARIABLE not in os.environ:
+        if not settings.inherits_environment or VARIABLE not in os.environ:
             return None
         values = json.loads(os.environ[VARIABLE], object_hook=read_sealed)
         return cls(**values | {"shipment": values["shipment"] and Shipment(**values["shipment"])})

@@ -12,7 +12,7 @@ def with_own_version(settings: Settings | None, package: str) -> Settings:
         raise BadInput("settings must be a Settings, such as Settings.load(path) or Settings.local().")
     settings = settings or Settings.load()
     # A submitted driver's containers have its own environment, unless it asks for another.
-    if not settings.with_preset().is_built_on_nodes or settings.shim_command or settings.in_job:
+    if not settings.with_preset().is_built_on_nodes or settings.shim_command or settings.inherits_environment:
         return settings
     chosen = re.compile(rf"{re.escape(package)}\s*(\[.*\])?\s*(==|@)", re.IGNORECASE)
     if any(map(chosen.match, settings.requirements)):

@@ -22,11 +22,11 @@ def encode(record: Record) -> bytes:
     return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
-def journal_folder(settings: Settings) -> Path:
+def journal_folder(settings: Settings, runner_folder: Path | None = None) -> Path:
     """Where journals go, unless they are switched off."""
     if isinstance(settings.journal, Path):
         return settings.journal.absolute()
-    if settings.in_job and (runner_folder := submitted.runner_folder()):
+    if runner_folder:
         return runner_folder / submitted.WORK_FOLDER / SUBMITTED_FOLDER
     import platformdirs
 

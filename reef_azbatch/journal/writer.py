@@ -9,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Protocol
 
 from reef_azbatch.cloud.placement import Placement
@@ -84,11 +85,11 @@ class Journal:
         self._head: str | None = None
 
     @_never_raises
-    def open(self) -> None:
+    def open(self, runner_folder: Path | None) -> None:
         self._ticking = asyncio.create_task(self._tick())
         settings, placement = self._settings, self._placement
         if settings.journal:
-            self._file = JournalFile(lambda: journal_folder(settings), self._job_id)
+            self._file = JournalFile(lambda: journal_folder(settings, runner_folder), self._job_id)
         self._add(
             "opened",
             journal=MARK,

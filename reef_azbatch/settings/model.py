@@ -84,8 +84,7 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
 
     def with_connected_nodes(self) -> "Settings":
         """A copy in which a pool that is yet to be made has `inter_node` on, unless that was turned off."""
-        undecided = self.inter_node is None and not self.pool_id and not self.in_job
-        return self.replace(inter_node=True) if undecided else self
+        return self.replace(inter_node=True) if self.inter_node is None and not self.pool_id else self
 
     def to_environment(self) -> dict[str, str]:
         """The variables that give another process these settings, keys and all, but for `credential`."""

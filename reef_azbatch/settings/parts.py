@@ -168,6 +168,11 @@ class DriverSpec:
     journal: Path | bool = _setting(True, parsers.parse_switched_path)
     max_output: int = _setting(1 * GIB, parse_size)
 
+    @property
+    def inherits_environment(self) -> bool:
+        """Whether `submit` has shipped the requirements and modules, whose paths are on another machine."""
+        return self.in_job is not None
+
 
 def _given(part: object, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(part, name)]

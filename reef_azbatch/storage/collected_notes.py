@@ -3,7 +3,6 @@
 Those outputs stay in storage. By the notes, the runner tells which folders the driver went on to change.
 """
 
-import asyncio
 import json
 import logging
 import stat
@@ -47,17 +46,13 @@ def read_notes(runner_folder: Path) -> Iterator[Note]:
     return (Note(**json.loads(path.read_bytes())) for path in sorted(paths))
 
 
-async def add_note(runner_folder: Path, process_id: str, blob: str, folder: Path) -> None:
+def add_note(runner_folder: Path, process_id: str, blob: str, folder: Path) -> None:
     """Call before the driver hears of the exit."""
     path = runner_folder / submitted.NOTES_FOLDER / f"{time.monotonic_ns():020}-{process_id}.json"
     try:
-        await asyncio.to_thread(_write, path, blob, folder)
+        path.parent.mkdir(exist_ok=True)
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(asdict(Note(blob, str(folder), stamp_folder(folder)))))
+        partial.rename(path)
     except OSError as error:
         log.warning("%s will be stored among the driver's own files too: %s", folder, error)
-
-
-def _write(path: Path, blob: str, folder: Path) -> None:
-    path.parent.mkdir(exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(asdict(Note(blob, str(folder), stamp_folder(folder)))))
-    partial.rename(path)

@@ -20,9 +20,9 @@ from typing import NamedTuple
 
 from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol.archive import MAX_DEPTH
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Settings, submitted
 from reef_azbatch.settings.parsers import read_toml
-from reef_azbatch.settings.sources import FILE_NAME, FILES_READ, KEYS_LOADED, variable_of
+from reef_azbatch.settings.sources import FILE_NAME, FILES_READ, KEYS_LOADED
 from reef_azbatch.storage.git_ignore import GitIgnore
 
 log = logging.getLogger(__name__)
@@ -269,7 +269,7 @@ def _is_settings(content: bytes) -> bool:
 
 def _is_on_a_node() -> bool:
     """Whether this is a submitted driver, whose files passed the rule when they left the user's machine."""
-    return bool(os.environ.get(variable_of("in_job")))
+    return submitted.runner_folder() is not None
 
 
 def _status(path: Path, *, follow: bool = True) -> os.stat_result | None:

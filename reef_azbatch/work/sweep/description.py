@@ -93,7 +93,7 @@ def hash_variables(env: Mapping[str, str], salt: str) -> dict[str, str]:
 
 def describe_program(settings: Settings, skip: Path) -> Program:
     """`skip` is the results folder. Raises SettingsError for what could not be shipped."""
-    if settings.in_job:  # The paths in a submitted driver's settings are not on its machine.
+    if settings.inherits_environment:
         return {}
     return {
         "modules": dict(_of_files(module_members(settings.modules, skip).items())),
