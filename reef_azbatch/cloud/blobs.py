@@ -16,7 +16,7 @@ from azure.storage.blob import BlobBlock, BlobProperties
 from azure.storage.blob.aio import BlobClient, BlobServiceClient
 
 from reef_azbatch.cloud.blob_urls import BlobUrl
-from reef_azbatch.cloud.calls import call, client_options, ignoring
+from reef_azbatch.cloud.calls import call, call_list, client_options, ignoring
 from reef_azbatch.cloud.credentials import Tokens
 from reef_azbatch.cloud.signing import Signer
 from reef_azbatch.errors import ServiceError, SettingsError
@@ -232,13 +232,10 @@ class Blobs:
     async def folders(self, prefix: Blob) -> list[str]:
         """The names of the folders just under `prefix`, however many blobs they hold."""
         container = self.service.get_container_client(prefix.container)
-
-        async def pages() -> list[str]:
-            names = [item.name async for item in container.walk_blobs(name_starts_with=prefix.name)]
-            return [name[len(prefix.name) : -1] for name in names if name.endswith("/")]
-
+        listing = partial(container.walk_blobs, prefix.name)
         with ignoring(404):
-            return await call(f"list {prefix}", pages, retry_timeout=self.look_timeout)
+            items = await call_list(f"list {prefix}", listing, retry_timeout=self.look_timeout)
+            return [item.name[len(prefix.name) : -1] for item in items if item.name.endswith("/")]
         return []
 
     async def read_part(self, blob: Blob, offset: int, length: int) -> bytes:

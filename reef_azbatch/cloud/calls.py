@@ -8,7 +8,7 @@ import contextlib
 import logging
 import math
 import random
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import aiohttp
@@ -55,14 +55,6 @@ def client_options(account: Account) -> dict[str, Any]:
     return {"transport": transport, "retry_total": 0}
 
 
-async def _attempt(what: str, operation: Callable[[], Awaitable[T]]) -> T:
-    try:
-        return await operation()
-    except (AzureError, aiohttp.ClientError, asyncio.TimeoutError) as error:
-        # The SDK's exception can quote signatures, so it is not chained.
-        raise _translate(what, error) from None
-
-
 async def call(
     what: str,
     operation: Callable[[], Awaitable[T]],
@@ -71,9 +63,24 @@ async def call(
     on_trouble: OnTrouble | None = None,
 ) -> T:
     """Make an SDK call, with retries. `what` completes "Could not ..." in any ServiceError."""
-    return await persist(
-        lambda: _attempt(what, operation), retry_timeout=retry_timeout, on_trouble=on_trouble
-    )
+
+    async def attempt() -> T:
+        try:
+            return await operation()
+        except (AzureError, aiohttp.ClientError, asyncio.TimeoutError) as error:
+            # The SDK's exception can quote signatures, so it is not chained.
+            raise _translate(what, error) from None
+
+    return await persist(attempt, retry_timeout=retry_timeout, on_trouble=on_trouble)
+
+
+async def call_list(what: str, listing: Callable[[], AsyncIterable[T]], **options: Any) -> list[T]:
+    """As `call`, for all the pages of a listing. A retry starts again at the first."""
+
+    async def read() -> list[T]:
+        return [item async for item in listing()]
+
+    return await call(what, read, **options)
 
 
 @contextlib.contextmanager

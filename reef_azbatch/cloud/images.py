@@ -4,7 +4,7 @@ import re
 import time
 
 from reef_azbatch.cloud.batch import Batch
-from reef_azbatch.cloud.calls import call
+from reef_azbatch.cloud.calls import call_list
 from reef_azbatch.cloud.replies import word
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.errors import SettingsError
@@ -23,12 +23,9 @@ def image_name(image: models.BatchSupportedImage) -> str:
 async def choose_image(
     named: str | None, vm_size: str, *, docker: bool, gpus: bool, batch: Batch
 ) -> models.BatchSupportedImage:
-    async def pages() -> list[models.BatchSupportedImage]:
-        return [image async for image in batch.client.list_supported_images()]
-
-    listed = await call(
-        "list the images that Batch supports", pages, retry_timeout=batch.account.service_timeout
-    )
+    timeout = batch.account.service_timeout
+    listing = batch.client.list_supported_images
+    listed = await call_list("list the images that Batch supports", listing, retry_timeout=timeout)
     default = best_image(listed, vm_size, docker=docker, gpus=gpus)
     if named:
         return _named_image(listed, named, default)

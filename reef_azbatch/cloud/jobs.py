@@ -1,4 +1,4 @@
-"""The driver's Batch job."""
+"""Batch jobs: the driver's own, and all those of an account, whoever made them."""
 
 import asyncio
 import logging
@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from functools import partial
-from typing import NoReturn
+from typing import Any
 
 from reef_azbatch.cloud.batch import Batch
-from reef_azbatch.cloud.calls import OnTrouble, call, ignoring
-from reef_azbatch.cloud.replies import JOB_FIELDS, read_job
+from reef_azbatch.cloud.calls import OnTrouble, call, call_list, ignoring
+from reef_azbatch.cloud.replies import read_job, word
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import shell, task_fields
 from reef_azbatch.core.views import JobState, JobView
@@ -29,6 +29,9 @@ END_REASON = "DriverClosed"
 log = logging.getLogger(__name__)
 # Renewing this often leaves nearly the whole lease to ride out an outage with.
 RENEWALS_PER_LEASE = 30
+_FIELDS = ["id", "state", "creationTime", "constraints", "metadata", "poolInfo", "executionInfo"]
+# Batch writes "no limit" as a duration of thousands of years.
+_NO_LIMIT_SECONDS = 100 * 365 * 86400
 
 
 def _new_job_id() -> str:
@@ -40,6 +43,43 @@ class JobIdentity:
     id: str = field(default_factory=_new_job_id)
     # Tells our own job, made by a call whose reply was lost, from another with the same id.
     owner: str = field(default_factory=lambda: secrets.token_hex(16))
+
+
+@dataclass(frozen=True)
+class JobFacts:
+    id: str
+    view: JobView
+    completed: bool  # Ended, and no longer releasing its nodes.
+    created: float  # By the service's clock, as is `expires`.
+    expires: float
+    metadata: Mapping[str, str]
+    pool_id: str | None
+    owns_pool: bool
+
+
+def _read_facts(job: models.BatchJob) -> JobFacts:
+    limit = job.constraints.max_wall_clock_time if job.constraints else None
+    seconds = limit.total_seconds() if limit else math.inf
+    info, created = job.execution_info, job.creation_time.timestamp()
+    auto = job.pool_info.auto_pool_specification
+    return JobFacts(
+        id=job.id,
+        view=read_job(job),
+        completed=word(job.state) == "completed",
+        created=created,
+        expires=created + seconds if seconds < _NO_LIMIT_SECONDS else math.inf,
+        metadata={item.name: item.value for item in job.metadata or ()},
+        pool_id=(info.pool_id if info else None) or job.pool_info.pool_id,
+        owns_pool=auto is not None and not auto.keep_alive,
+    )
+
+
+async def _find(batch: Batch, job_id: str, **options: Any) -> JobFacts | None:
+    """The options are those of `call`."""
+    read = partial(batch.client.get_job, job_id, select=_FIELDS)
+    with ignoring("JobNotFound"):
+        return _read_facts(await call(f"read job {job_id}", read, **options))
+    return None
 
 
 def _constraints(wall_clock_seconds: float) -> models.BatchJobConstraints:
@@ -101,28 +141,45 @@ class Jobs:
             )
 
     async def is_ours(self, *, retry_timeout: float) -> bool:
-        job = await self._get(["id", "metadata"], retry_timeout=retry_timeout)
-        metadata = {item.name: item.value for item in (job and job.metadata) or ()}
-        return metadata.get(OWNER_KEY) == self._identity.owner
+        job = await _find(self.batch, self.id, retry_timeout=retry_timeout)
+        return job is not None and job.metadata.get(OWNER_KEY) == self._identity.owner
 
     async def read(self, *, retry_timeout: float = math.inf, on_trouble: OnTrouble | None = None) -> JobView:
-        job = await self._get(JOB_FIELDS, retry_timeout=retry_timeout, on_trouble=on_trouble)
-        return JobView(JobState.DELETED) if job is None else read_job(job)
+        job = await _find(self.batch, self.id, retry_timeout=retry_timeout, on_trouble=on_trouble)
+        return job.view if job else JobView(JobState.DELETED)
 
     async def pool_id(self) -> str | None:
         """None until Batch has made the job's own pool."""
-        if self._pool_id is None and (job := await self._get(["poolInfo", "executionInfo"])):
-            self._pool_id = job.pool_info.pool_id or (
-                job.execution_info.pool_id if job.execution_info else None
-            )
+        if self._pool_id is None and (job := await _find(self.batch, self.id)):
+            self._pool_id = job.pool_id
         return self._pool_id
 
-    async def extend_lease(self, lease: float) -> None:
+    async def keep_lease(self, *, at_once: bool = False) -> None:
+        """Renew the lease, if there is one, until this is cancelled."""
+        lease = self._settings.lease
+        interval = renewal_interval(lease)
+        failing = False
+        pause = 0.0 if at_once else interval
+        while lease != math.inf:
+            await asyncio.sleep(pause)
+            try:
+                await self._extend_lease(lease)
+            except ServiceError as error:
+                pause = max(min(interval, 5.0), error.retry_after if isinstance(error, PassingError) else 0)
+                # A job that has ended is the poller's to report.
+                if not failing and not isinstance(error, PassingError) and error.status not in (404, 409):
+                    left = format_seconds(lease)
+                    log.warning("%s The job ends within %s unless this is mended.", error, left)
+                failing = True
+            else:
+                failing, pause = False, interval
+
+    async def _extend_lease(self, lease: float) -> None:
         """Try once to move the wall-clock limit, which counts from creation by the service's clock."""
         if self._created_at is None:
-            if (job := await self._get(["creationTime"], retry_timeout=0)) is None:
+            if (job := await _find(self.batch, self.id, retry_timeout=0)) is None:
                 return
-            self._created_at = job.creation_time.timestamp()
+            self._created_at = job.created
         age = self.batch.now() - self._created_at
         update = models.BatchJobUpdateOptions(constraints=_constraints(age + lease))
         await call("renew the job's lease", lambda: self._client.update_job(self.id, update), retry_timeout=0)
@@ -138,32 +195,42 @@ class Jobs:
             if error.status not in (404, 409) or not (await self.read(retry_timeout=retry_timeout)).is_over:
                 raise
 
-    async def _get(
-        self, select: list[str], *, retry_timeout: float = math.inf, on_trouble: OnTrouble | None = None
-    ) -> models.BatchJob | None:
-        read = partial(self._client.get_job, self.id, select=select)
-        with ignoring("JobNotFound"):
-            return await call(f"read job {self.id}", read, retry_timeout=retry_timeout, on_trouble=on_trouble)
-        return None
-
 
 def renewal_interval(lease: float) -> float:
     return max(lease / RENEWALS_PER_LEASE, min(0.5, lease / 4))
 
 
-async def renew_for_ever(jobs: Jobs, lease: float, *, at_once: bool = False) -> NoReturn:
-    interval = renewal_interval(lease)
-    failing = False
-    pause = 0.0 if at_once else interval
-    while True:
-        await asyncio.sleep(pause)
-        try:
-            await jobs.extend_lease(lease)
-        except ServiceError as error:
-            pause = max(min(interval, 5.0), error.retry_after if isinstance(error, PassingError) else 0)
-            # A job that has ended is the poller's to report.
-            if not failing and not isinstance(error, PassingError) and error.status not in (404, 409):
-                log.warning("%s The job ends within %s unless this is mended.", error, format_seconds(lease))
-            failing = True
-        else:
-            failing, pause = False, interval
+class Inventory:
+    """Deleting returns once Batch has accepted. What is gone, or going, is no error."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._client = batch.client
+        self._retry_timeout = batch.account.service_timeout
+
+    async def jobs(self) -> list[JobFacts]:
+        listing = partial(self._client.list_jobs, select=_FIELDS)
+        jobs = await call_list("list the account's jobs", listing, retry_timeout=self._retry_timeout)
+        return [_read_facts(job) for job in jobs]
+
+    async def job(self, job_id: str) -> JobFacts | None:
+        return await _find(self._batch, job_id, retry_timeout=self._retry_timeout)
+
+    async def probe(self) -> None:
+        """The cheapest call that proves the credential."""
+
+        async def first() -> None:
+            async for _ in self._client.list_jobs(select=["id"], max_results=1):
+                break
+
+        await call("list the account's jobs", first, retry_timeout=self._retry_timeout)
+
+    async def delete_job(self, job_id: str) -> None:
+        delete = partial(self._client.begin_delete_job, job_id)
+        with ignoring(404, "JobBeingDeleted"):
+            await call(f"delete job {job_id}", delete, retry_timeout=self._retry_timeout)
+
+    async def delete_pool(self, pool_id: str) -> None:
+        delete = partial(self._client.begin_delete_pool, pool_id)
+        with ignoring(404, "PoolBeingDeleted"):
+            await call(f"delete pool {pool_id!r}", delete, retry_timeout=self._retry_timeout)

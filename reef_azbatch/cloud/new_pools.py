@@ -14,7 +14,7 @@ from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import PoolShape
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT
-from reef_azbatch.settings import Environment, PoolSpec
+from reef_azbatch.settings import Settings
 
 DESCRIPTION_KEY = "reef-azbatch-description"
 # One for each node, and twice the most that a pool with inter-node communication can have.
@@ -22,8 +22,7 @@ FRONTEND_PORTS = (21000, 21199)
 
 
 def pool_fields(
-    spec: PoolSpec,
-    environment: Environment,
+    settings: Settings,
     shape: PoolShape,
     image: models.BatchSupportedImage,
     *,
@@ -32,22 +31,22 @@ def pool_fields(
 ) -> dict[str, Any]:
     """Keywords for the model of either kind of pool."""
     docker = start_task = network = None
-    if environment.docker_image:
-        registry = task_options.registry(environment)
+    if settings.docker_image:
+        registry = task_options.registry(settings)
         docker = models.BatchContainerConfiguration(
             type="dockerCompatible",
-            container_image_names=[environment.docker_image],
+            container_image_names=[settings.docker_image],
             container_registries=[registry] if registry else None,
         )
-    if spec.start_task:
+    if settings.start_task:
         start_task = models.BatchStartTask(
-            **task_options.command_fields(task_options.shell(spec.start_task)),
+            **task_options.command_fields(task_options.shell(settings.start_task)),
             user_identity=task_options.user_identity("admin"),
             wait_for_success=True,
         )
-    if spec.subnet_id or inbound:
-        endpoints = _gateway_endpoint(spec.gateway_source) if inbound else None
-        network = models.NetworkConfiguration(subnet_id=spec.subnet_id, endpoint_configuration=endpoints)
+    if settings.subnet_id or inbound:
+        endpoints = _gateway_endpoint(settings.gateway_source) if inbound else None
+        network = models.NetworkConfiguration(subnet_id=settings.subnet_id, endpoint_configuration=endpoints)
     return {
         "vm_size": shape.vm_size,
         "virtual_machine_configuration": models.VirtualMachineConfiguration(

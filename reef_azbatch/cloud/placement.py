@@ -14,7 +14,7 @@ from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import MAX_SLOTS_PER_NODE, PoolShape, Share, node_size
 from reef_azbatch.errors import RequestTooLarge, SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT, MAX_NODES_WITH_INTER_NODE
-from reef_azbatch.settings import DriverSpec, Environment, PoolSpec
+from reef_azbatch.settings import Settings
 from reef_azbatch.units import MIB, counted
 
 log = logging.getLogger(__name__)
@@ -78,80 +78,75 @@ class Placement:
             )
 
 
-def choose_head(driver: DriverSpec) -> Head | None:
-    return Head.DRIVER if driver.in_job else Head.GATEWAY if driver.route == "gateway" else None
+def choose_head(settings: Settings) -> Head | None:
+    return Head.DRIVER if settings.in_job else Head.GATEWAY if settings.route == "gateway" else None
 
 
-async def choose_placement(
-    spec: PoolSpec, environment: Environment, batch: Batch, head: Head | None
-) -> Placement:
+async def choose_placement(settings: Settings, batch: Batch, head: Head | None) -> Placement:
     """Refuses what could never work. Creates nothing but a named pool, which starts with no nodes.
 
     The settings must have had their preset applied.
     """
-    account = batch.account
-    if spec.pool_id:
-        pool = await Pools(batch).read(spec.pool_id, retry_timeout=account.service_timeout)
-        if pool is None:
-            raise SettingsError(
-                f"There is no pool {spec.pool_id!r} at {account.endpoint}. Create it, or correct the "
-                "setting pool_id (REEF_AZBATCH_POOL_ID)."
-            )
-        return _existing(spec, environment, spec.pool_id, pool, head)
+    if settings.pool_id:
+        return await _existing(settings, settings.pool_id, batch, head)
 
-    vm_size = spec.vm_size or ""
-    node = node_size(vm_size, spec.node_cores, spec.node_memory, spec.node_gpus)
-    name = f"pool {spec.pool_name!r}" if spec.pool_name else "the job's pool"
+    vm_size = settings.vm_size or ""
+    node = node_size(vm_size, settings.node_cores, settings.node_memory, settings.node_gpus)
+    name = f"pool {settings.pool_name!r}" if settings.pool_name else "the job's pool"
     shape = PoolShape(name, vm_size, node, min(node.cores, MAX_SLOTS_PER_NODE))
     fitting = psutil.virtual_memory().total // (shape.slots_per_node * MEMORY_PER_EMULATED_SLOT)
-    max_nodes = spec.max_nodes or max(1, min(fitting, MAX_NODES_WITH_INTER_NODE))
+    max_nodes = settings.max_nodes or max(1, min(fitting, MAX_NODES_WITH_INTER_NODE))
     if head and max_nodes > MAX_NODES_WITH_INTER_NODE:
         raise SettingsError(
             f"max_nodes is {max_nodes}, but with the {head.value} in the pool its nodes must reach each "
             f"other, and Batch caps such a pool at {MAX_NODES_WITH_INTER_NODE}. Use fewer and larger nodes, "
             "or run the driver where the nodes can dial it and set advertise_address."
         )
-    if spec.inter_node and max_nodes > MAX_NODES_WITH_INTER_NODE:
+    if settings.inter_node and max_nodes > MAX_NODES_WITH_INTER_NODE:
         raise SettingsError(
             f"max_nodes is {max_nodes}, but Batch caps a pool with inter-node communication (inter_node, "
             f"which a gang needs) at {MAX_NODES_WITH_INTER_NODE}. Use fewer and larger nodes."
         )
-    inter_node = head is not None or bool(spec.inter_node)
+    inter_node = head is not None or bool(settings.inter_node)
     image = await choose_image(
-        spec.image, vm_size, docker=bool(environment.docker_image), gpus=node.gpus > 0, batch=batch
+        settings.image, vm_size, docker=bool(settings.docker_image), gpus=node.gpus > 0, batch=batch
     )
     # A kept pool serves laptops and submitted drivers alike.
-    inbound = head is Head.GATEWAY or bool(head and spec.pool_name)
+    inbound = head is Head.GATEWAY or bool(head and settings.pool_name)
     # Batch has refused inter-node communication to a pool with both kinds of node. A subnet needs none.
-    mixed = head is not None and spec.spot and max_nodes > 1
-    if mixed and not spec.subnet_id and not account.on_loopback:
+    mixed = head is not None and settings.spot and max_nodes > 1
+    if mixed and not settings.subnet_id and not settings.on_loopback:
         log.warning(
             "Batch may refuse spot nodes beside the dedicated one that holds the gateway or the driver. "
             "If it does, set spot = false, or %s.",
             "set subnet_id" if head is Head.GATEWAY else "use an existing pool that has a subnet",
         )
-    ask_batch = inter_node and not (mixed and spec.subnet_id)
-    fields = new_pools.pool_fields(spec, environment, shape, image, inter_node=ask_batch, inbound=inbound)
+    ask_batch = inter_node and not (mixed and settings.subnet_id)
+    fields = new_pools.pool_fields(settings, shape, image, inter_node=ask_batch, inbound=inbound)
     ports = (GATEWAY_PORT,) if inbound else ()
     dedicated = int(head is not None)
-    if not spec.pool_name:
+    if not settings.pool_name:
         own = new_pools.own_pool(fields, dedicated=dedicated)
-        delay = spec.resize_delay or 0
+        delay = settings.resize_delay or 0
         return Placement(shape, own, max_nodes, True, head, ports, inter_node=inter_node, resize_delay=delay)
     formula = new_pools.autoscale_formula(
-        max_nodes, shape.slots_per_node, spot=bool(spec.spot), dedicated=dedicated
+        max_nodes, shape.slots_per_node, spot=bool(settings.spot), dedicated=dedicated
     )
-    await new_pools.keep_pool(spec.pool_name, fields, formula, batch)
-    kept = models.BatchPoolInfo(pool_id=spec.pool_name)
+    await new_pools.keep_pool(settings.pool_name, fields, formula, batch)
+    kept = models.BatchPoolInfo(pool_id=settings.pool_name)
     return Placement(shape, kept, max_nodes, False, head, ports, inter_node=inter_node)
 
 
-def _existing(
-    spec: PoolSpec, environment: Environment, pool_id: str, pool: PoolFacts, head: Head | None
-) -> Placement:
-    if problem := _unfit(environment, pool, head):
+async def _existing(settings: Settings, pool_id: str, batch: Batch, head: Head | None) -> Placement:
+    pool = await Pools(batch).read(pool_id, retry_timeout=settings.service_timeout)
+    if pool is None:
+        raise SettingsError(
+            f"There is no pool {pool_id!r} at {settings.endpoint}. Create it, or correct the "
+            "setting pool_id (REEF_AZBATCH_POOL_ID)."
+        )
+    if problem := _unfit(settings, pool, head):
         raise SettingsError(f"Pool {pool_id!r} {problem}.")
-    node = node_size(pool.vm_size, spec.node_cores, spec.node_memory, spec.node_gpus)
+    node = node_size(pool.vm_size, settings.node_cores, settings.node_memory, settings.node_gpus)
     return Placement(
         PoolShape(f"pool {pool_id!r}", pool.vm_size, node, pool.view.slots_per_node),
         models.BatchPoolInfo(pool_id=pool_id),
@@ -164,12 +159,12 @@ def _existing(
     )
 
 
-def _unfit(environment: Environment, pool: PoolFacts, head: Head | None) -> str | None:
+def _unfit(settings: Settings, pool: PoolFacts, head: Head | None) -> str | None:
     if pool.windows:
         return "runs Windows, which is not supported yet. Use a Linux pool"
-    if pool.docker and not environment.docker_image:
+    if pool.docker and not settings.docker_image:
         return "runs every task in Docker. Set docker_image"
-    if environment.docker_image and not pool.docker:
+    if settings.docker_image and not pool.docker:
         return "was not made for Docker. Remove the setting docker_image, or use another pool"
     if head is None:
         return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from reef_azbatch.cloud.batch import Batch, read_tail
-from reef_azbatch.cloud.calls import OnTrouble, call, ignoring
+from reef_azbatch.cloud.calls import OnTrouble, call, call_list, ignoring
 from reef_azbatch.cloud.replies import NODE_FIELDS, describe_ending, read_node, read_resize_errors, word
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.views import NodeState, NodeView, PoolView
@@ -127,10 +127,8 @@ class Pools:
         ]
 
     async def nodes(self, pool_id: str) -> list[NodeView]:
-        async def pages() -> list[NodeView]:
-            return [read_node(node) async for node in self._client.list_nodes(pool_id, select=NODE_FIELDS)]
-
-        return await call(f"list the nodes of pool {pool_id!r}", pages)
+        listing = partial(self._client.list_nodes, pool_id, select=NODE_FIELDS)
+        return [read_node(node) for node in await call_list(f"list the nodes of pool {pool_id!r}", listing)]
 
     async def node(self, pool_id: str, node_id: str) -> NodeView:
         read = partial(self._client.get_node, pool_id, node_id, select=NODE_FIELDS)
@@ -156,15 +154,10 @@ class Pools:
 
     async def preparation_failures(self, job_id: str, pool_id: str) -> tuple[tuple[str, str], ...]:
         """Each node where the job's preparation task failed; the first comes with its stderr."""
-
-        async def pages() -> list[models.BatchJobPreparationAndReleaseTaskStatus]:
-            return [
-                status async for status in self._client.list_job_preparation_and_release_task_status(job_id)
-            ]
-
+        listing = partial(self._client.list_job_preparation_and_release_task_status, job_id)
         statuses = []
         with ignoring(400, 404, 409):  # The job has no preparation task, or has ended.
-            statuses = await call("read the job's preparation status", pages)
+            statuses = await call_list("read the job's preparation status", listing)
         failures: list[tuple[str, str]] = []
         for status in statuses:
             info = status.job_preparation_task_execution_info

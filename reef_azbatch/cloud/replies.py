@@ -36,7 +36,6 @@ _NODE_STATES = {
 
 LIVE_TASK_FIELDS = ["id", "state", "stateTransitionTime", "previousState", "nodeInfo"]
 TASK_FIELDS = [*LIVE_TASK_FIELDS, "executionInfo"]  # Which says how it ended, and is slow to parse.
-JOB_FIELDS = ["state", "executionInfo"]
 NODE_FIELDS = [
     "id",
     "state",

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any, NoReturn
 
-from azure.storage.blob import generate_blob_sas, generate_container_sas
+from azure.storage.blob import generate_blob_sas
 from azure.storage.blob.aio import BlobServiceClient
 
 from reef_azbatch.cloud.calls import call
@@ -54,15 +54,14 @@ class Signer:
             except ServiceError as error:
                 log.warning("%s", error)
 
-    def sign(self, container: str, name: str | None, permissions: str, lifetime: float) -> str:
-        """The query of a link to one blob or, with no name, to a whole container."""
-        options = {
-            "permission": permissions,
-            "expiry": _moment(min(time.time() + min(lifetime, LONGEST_SECONDS), self._valid_until)),
-            "protocol": "https" if self._service.scheme == "https" else None,
+    def sign(self, container: str, name: str, permissions: str, lifetime: float) -> str:
+        """The query of a link to one blob."""
+        return generate_blob_sas(
+            self._service.account_name or "",
+            container,
+            name,
+            permission=permissions,
+            expiry=_moment(min(time.time() + min(lifetime, LONGEST_SECONDS), self._valid_until)),
+            protocol="https" if self._service.scheme == "https" else None,
             **self._secret,
-        }
-        account = self._service.account_name or ""
-        if name is None:
-            return generate_container_sas(account, container, **options)
-        return generate_blob_sas(account, container, name, **options)
+        )

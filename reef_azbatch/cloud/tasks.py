@@ -71,7 +71,7 @@ class Tasks:
         condition = f"stateTransitionTime ge DateTime'{since:%Y-%m-%dT%H:%M:%SZ}'"
         return await self._list(condition, TASK_FIELDS, on_trouble)
 
-    async def unfinished(self, on_trouble: OnTrouble) -> list[TaskView]:
+    async def unfinished(self, on_trouble: OnTrouble | None = None) -> list[TaskView]:
         return await self._list("state ne 'completed'", LIVE_TASK_FIELDS, on_trouble)
 
     async def read(self, task_id: str) -> TaskView:
@@ -92,7 +92,7 @@ class Tasks:
             client.get_task_file_properties, client.download_task_file, self._job_id, task_id, "stderr.txt"
         )
 
-    async def _list(self, condition: str, fields: list[str], on_trouble: OnTrouble) -> list[TaskView]:
+    async def _list(self, condition: str, fields: list[str], on_trouble: OnTrouble | None) -> list[TaskView]:
         async def pages() -> list[TaskView]:
             tasks = self._client.list_tasks(self._job_id, filter=condition, select=fields)
             return [read_task(task) async for task in tasks]

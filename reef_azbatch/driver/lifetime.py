@@ -111,7 +111,7 @@ async def _open(
     loop.spawn(blobs.keep_inputs_fresh())
     bootstrap = Bootstrap(settings, blobs)
     await bootstrap.prepare()
-    placement = await choose_placement(settings, settings, batch, choose_head(settings))
+    placement = await choose_placement(settings, batch, choose_head(settings))
     identity, clock = parts.get(JobIdentity), parts.get(AwakeClock)
     jobs, tasks = Jobs(batch, identity, settings), Tasks(batch, identity.id, settings)
     runner_folder = submitted.runner_folder() if placement.head is Head.DRIVER else None

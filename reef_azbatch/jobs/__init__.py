@@ -5,9 +5,9 @@ Every call blocks, and also works inside a running event loop.
 
 from reef_azbatch.jobs.checking import Step, check
 from reef_azbatch.jobs.cleaning import Cleaned, LeftJob, Removal, clean
+from reef_azbatch.jobs.diagnosis import State
 from reef_azbatch.jobs.fetching import Fetched
 from reef_azbatch.jobs.job import Job, list_jobs
-from reef_azbatch.jobs.liveness import State
 from reef_azbatch.jobs.logs import LogChunk
 from reef_azbatch.jobs.status import DriverState, JobStatus
 from reef_azbatch.jobs.submission import submit

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -12,8 +12,7 @@ from urllib.parse import urlsplit
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.blobs import Blobs
 from reef_azbatch.cloud.credentials import Tokens
-from reef_azbatch.cloud.inventory import Inventory
-from reef_azbatch.cloud.jobs import JobIdentity, Jobs
+from reef_azbatch.cloud.jobs import Inventory, JobIdentity, Jobs
 from reef_azbatch.cloud.pools import Pools
 from reef_azbatch.cloud.tasks import Tasks
 from reef_azbatch.errors import BadInput, PassingError, SettingsError
@@ -29,15 +28,19 @@ _SLICE_SECONDS = 0.2
 
 
 class Account:
-    def __init__(self, settings: Settings, batch: Batch, blobs: Blobs, *, retry_timeout: float) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.host = urlsplit(settings.endpoint or "").netloc.lower()
-        self.batch = batch
-        self.blobs = blobs
-        self.retry_timeout = retry_timeout
-        self.pools = Pools(batch)
-        self.inventory = Inventory(batch, retry_timeout=retry_timeout)
-        blobs.look_timeout = retry_timeout
+        self.retry_timeout = settings.service_timeout
+        self._tokens = Tokens(settings)
+        self.blobs = Blobs(settings, settings, self._tokens)
+        self.batch = Batch(settings, self._tokens)
+        self.pools = Pools(self.batch)
+        self.inventory = Inventory(self.batch)
+
+    async def aclose(self) -> None:
+        for part in (self.batch, self.blobs, self._tokens):
+            await part.close()
 
     def job(self, job_id: str) -> Jobs:
         return Jobs(self.batch, JobIdentity(job_id), self.settings)
@@ -80,15 +83,6 @@ async def in_parallel(
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-@contextlib.asynccontextmanager
-async def opened(settings: Settings, *, retry_timeout: float) -> AsyncIterator[Account]:
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback((tokens := Tokens(settings)).close)
-        stack.push_async_callback((blobs := Blobs(settings, settings, tokens)).close)
-        stack.push_async_callback((batch := Batch(settings, tokens)).close)
-        yield Account(settings, batch, blobs, retry_timeout=retry_timeout)
-
-
 def persistent_settings(settings: Settings | None, *, runs_work: bool = False) -> Settings:
     """Check that the account outlives this process. With `runs_work`, the settings must choose a pool."""
     if not isinstance(settings, Settings | None):
@@ -111,16 +105,22 @@ class Connection:
     _loop: asyncio.AbstractEventLoop
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        return _wait(self._loop, work)
+        done = threading.Event()
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future.add_done_callback(lambda _: done.set())
+        while not done.wait(_SLICE_SECONDS):
+            pass
+        return future.result()
 
 
 @contextlib.contextmanager
 def connect(settings: Settings) -> Iterator[Connection]:
     """Opens the account on a loop in a thread of its own, since the caller's may be running one."""
+    account = Account(settings)
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="reef-azbatch-jobs", daemon=True)
     thread.start()
-    stack = contextlib.AsyncExitStack()
+    connection = Connection(account, loop)
 
     async def close() -> None:
         # After Ctrl-C, the interrupted work undoes what it must while the account is still open.
@@ -128,16 +128,15 @@ def connect(settings: Settings) -> Iterator[Connection]:
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
-        await stack.aclose()
+        await account.aclose()
 
     try:
-        opening = opened(settings, retry_timeout=settings.service_timeout)
-        yield Connection(_wait(loop, stack.enter_async_context(opening)), loop)
+        yield connection
     finally:
         # An abandoned `logs` may be closed at exit, when the thread no longer runs.
         if not sys.is_finalizing():
             try:
-                _wait(loop, close())
+                connection.run(close())
             finally:
                 loop.call_soon_threadsafe(loop.stop)
                 thread.join()
@@ -147,12 +146,3 @@ def connect(settings: Settings) -> Iterator[Connection]:
 def run(settings: Settings, work: Callable[[Account], Coroutine[Any, Any, T]]) -> T:
     with connect(settings) as connection:
         return connection.run(work(connection.account))
-
-
-def _wait(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    done = threading.Event()
-    future = asyncio.run_coroutine_threadsafe(work, loop)
-    future.add_done_callback(lambda _: done.set())
-    while not done.wait(_SLICE_SECONDS):
-        pass
-    return future.result()

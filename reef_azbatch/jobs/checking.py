@@ -5,11 +5,10 @@ import secrets
 import socket
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from reef_azbatch.cloud.blobs import Blob
-from reef_azbatch.cloud.placement import Head, choose_head, choose_placement
+from reef_azbatch.cloud.placement import Head, Placement, choose_head, choose_placement
 from reef_azbatch.core.notices import WaitReason
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.events import Allocated, AllocationFailed, Waiting
@@ -108,21 +107,15 @@ def check(
     return list(steps.values())
 
 
+@dataclass
 class _Checks:
     """Each returns what it found, or raises."""
 
-    _given: Settings
-    _settings: Settings  # With the embedded emulator's account, if they name none.
-
-    def __init__(
-        self,
-        source: Settings | Callable[[], Settings],
-        stack: contextlib.ExitStack,
-        on_progress: Callable[[str], object],
-    ) -> None:
-        self._source = source
-        self._stack = stack
-        self._on_progress = on_progress
+    _source: Settings | Callable[[], Settings]
+    _stack: contextlib.ExitStack
+    _on_progress: Callable[[str], object]
+    _given: Settings = field(init=False)
+    _settings: Settings = field(init=False)  # With the embedded emulator's account, if they name none.
 
     def settings(self) -> str:
         self._given = self._source() if callable(self._source) else self._source
@@ -141,12 +134,18 @@ class _Checks:
         return run(self._settings, _try_storage)
 
     def pool(self) -> str:
-        return run(self._settings, _try_pool)
+        settings, placement = self._settings, self._place(None)
+        size, slots = placement.shape.vm_size, placement.shape.slots_per_node
+        nodes = f"{counted(placement.max_nodes, 'node')} of {size}, {slots} slots each"
+        if not settings.pool_id:
+            return f"{f'Pool {settings.pool_name!r}' if settings.pool_name else 'A job'} gets up to {nodes}."
+        identity = "a" if placement.identities else "no"
+        return f"Pool {settings.pool_id!r} has {nodes}, and {identity} managed identity for `submit`."
 
     def network(self) -> str:
         settings = self._settings
         if (head := choose_head(settings)) is not None:
-            run(settings, lambda a: choose_placement(_unnamed(settings), settings, a.batch, head))
+            self._place(head)
             if head is Head.DRIVER:
                 return "This driver runs in the pool."
             return "Nodes will reach this machine through a gateway, in one slot of a dedicated node."
@@ -177,6 +176,11 @@ class _Checks:
             version = (exited.outputs / "probe.txt").read_text()
             return f"Node {container.node.id} ran Python {version}, and its output came back."
 
+    def _place(self, head: Head | None) -> Placement:
+        # Placing a job on a named pool would create that pool.
+        unnamed = self._settings.replace(pool_name=None)
+        return run(unnamed, lambda account: choose_placement(unnamed, account.batch, head))
+
     def _allocate(self, manager: ResourceManager) -> Container:
         manager.request(1)
         for event in manager.events():
@@ -195,7 +199,7 @@ class _Checks:
 async def _try_storage(account: Account) -> str:
     await account.blobs.prepare(retry_timeout=account.retry_timeout)
     # Named as a staged input is, so that `clean` takes one that is left behind.
-    probe: Blob = input_blob(secrets.token_hex(32))
+    probe = input_blob(secrets.token_hex(32))
     await account.soon(account.blobs.write(probe, b"probe"))
     try:
         if await account.blobs.read_by_link(probe) != b"probe":
@@ -203,19 +207,3 @@ async def _try_storage(account: Account) -> str:
     finally:
         await account.blobs.discard(probe, retry_timeout=account.retry_timeout)
     return f"Wrote a blob at {account.blobs.url}, and read it through a signed link."
-
-
-async def _try_pool(account: Account) -> str:
-    settings = account.settings
-    placement = await choose_placement(_unnamed(settings), settings, account.batch, None)
-    shape = placement.shape
-    nodes = f"{counted(placement.max_nodes, 'node')} of {shape.vm_size}, {shape.slots_per_node} slots each"
-    if not settings.pool_id:
-        return f"{f'Pool {settings.pool_name!r}' if settings.pool_name else 'A job'} gets up to {nodes}."
-    identity = "a" if placement.identities else "no"
-    return f"Pool {settings.pool_id!r} has {nodes}, and {identity} managed identity for `submit`."
-
-
-def _unnamed(settings: Settings) -> Settings:
-    """Placing a job on a named pool would create that pool."""
-    return settings.replace(pool_name=None)

@@ -7,13 +7,12 @@ from functools import partial
 from typing import Literal
 
 from reef_azbatch.cloud.blobs import Blob, Listed
-from reef_azbatch.cloud.inventory import JobFacts
+from reef_azbatch.cloud.jobs import JobFacts
 from reef_azbatch.core.views import JobState, TaskState
 from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, persistent_settings, run
-from reef_azbatch.jobs.diagnosis import why_ended
-from reef_azbatch.jobs.liveness import State, read_state
+from reef_azbatch.jobs.diagnosis import State, read_state, why_ended
 from reef_azbatch.jobs.records import Outcome, Submission
 from reef_azbatch.settings import INPUTS_CONTAINER, Settings
 from reef_azbatch.storage.layout import LAYOUT, locator_blob
@@ -125,7 +124,7 @@ async def _clean_job(account: Account, job: JobFacts, reason: str, dry_run: bool
     if pool_id and await account.pools.read(pool_id, retry_timeout=account.retry_timeout) is None:
         pool_id = None
     if job.view.is_over and not job.view.lease_expired and not pool_id:
-        tasks = await account.soon(account.tasks(job.id).unfinished(lambda _: None))
+        tasks = await account.soon(account.tasks(job.id).unfinished())
         if not (queued := sum(task.state is TaskState.QUEUED for task in tasks)):
             return []
         # Batch refuses to terminate those, so they go with their job.

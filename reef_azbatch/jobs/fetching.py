@@ -20,7 +20,7 @@ from reef_azbatch.cloud.blobs import Listed
 from reef_azbatch.errors import BadInput, ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, in_parallel
-from reef_azbatch.jobs.liveness import State
+from reef_azbatch.jobs.diagnosis import State
 from reef_azbatch.jobs.records import Outcome
 from reef_azbatch.jobs.status import DriverState, read_status
 from reef_azbatch.protocol import archive

@@ -13,9 +13,8 @@ from reef_azbatch.cloud.jobs import FORMAT_KEY
 from reef_azbatch.errors import BadInput, PassingError, ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, Connection, connect, persistent_settings, run
-from reef_azbatch.jobs.diagnosis import is_stuck, why_waiting
+from reef_azbatch.jobs.diagnosis import State, is_stuck, why_waiting
 from reef_azbatch.jobs.fetching import Fetched, fetch
-from reef_azbatch.jobs.liveness import State
 from reef_azbatch.jobs.logs import LogChunk, LogReader
 from reef_azbatch.jobs.records import Cancel, Outcome
 from reef_azbatch.jobs.status import DriverState, JobStatus, read_all, read_status
@@ -54,7 +53,7 @@ class Job:
         return f"Job({self.id!r})"
 
     def status(self) -> JobStatus:
-        return run(self._settings, self._status)
+        return run(self._settings, partial(read_status, job_id=self.id))
 
     def wait(self, timeout: float | str | None = None, *, on_status: OnStatus | None = None) -> JobStatus:
         """Block until the job has finished, well or not. `on_status` is called with each change.
@@ -122,13 +121,10 @@ class Job:
         """
         return run(self._settings, partial(self._cancel, force, parse_seconds(grace, "grace", zero=True)))
 
-    async def _status(self, account: Account) -> JobStatus:
-        return await read_status(account, self.id)
-
     def _watch(self, connection: Connection, on_status: OnStatus | None) -> Iterator[JobStatus]:
         """The status at each poll, up to the first that says finished."""
         account = connection.account
-        status, reported = connection.run(self._status(account)), None
+        status, reported = connection.run(read_status(account, self.id)), None
         while True:
             if on_status and status != reported:
                 on_status(reported := status)
@@ -140,7 +136,7 @@ class Job:
                 if status.driver is DriverState.WAITING and not status.runs:
                     with contextlib.suppress(ServiceError):  # One who may only read can still watch.
                         connection.run(account.soon(self._end_if_stuck(account)))
-                status = connection.run(self._status(account))
+                status = connection.run(read_status(account, self.id))
             except PassingError:
                 continue  # The job goes on through an outage, which has been logged, and so does watching.
 
@@ -157,7 +153,7 @@ class Job:
     async def _cancel(self, force: bool, grace: float, account: Account) -> JobStatus:
         job = await account.inventory.job(self.id)
         if job is None or job.view.is_over:
-            return await self._status(account)
+            return await read_status(account, self.id)
         if FORMAT_KEY not in job.metadata:
             raise self._foreign()
         submitted = records.SUBMITTED_KEY in job.metadata
@@ -169,12 +165,12 @@ class Job:
         await account.job(job.id).terminate(retry_timeout=account.retry_timeout, reason=CANCEL_REASON)
         if submitted:
             await account.discard_manifest(job.id)
-        return await self._status(account)
+        return await read_status(account, self.id)
 
     async def _ask_to_end(self, account: Account, job_id: str, grace: float, *, wait: bool) -> None:
         await account.records(job_id).write(records.CANCEL, Cancel(grace))
         while wait:
-            status = await self._status(account)
+            status = await read_status(account, self.id)
             if status.driver is not DriverState.RUNNING or status.state is not State.LIVE:
                 return
             await asyncio.sleep(self._interval)

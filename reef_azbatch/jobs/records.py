@@ -69,7 +69,7 @@ class Cancel:
     grace: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
     ended: float
     exit_code: int | None = None  # After a signal, minus its number. None if the driver did not get to exit.

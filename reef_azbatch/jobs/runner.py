@@ -5,7 +5,6 @@ Its exit ends the job, and may take the node away, so it exits only once all is 
 
 import asyncio
 import contextlib
-import math
 import os
 import shutil
 import signal
@@ -17,16 +16,16 @@ from pathlib import Path
 
 import psutil
 
-from reef_azbatch.cloud.jobs import renew_for_ever
 from reef_azbatch.driver.loop.job_loop import first_of
 from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account, opened
+from reef_azbatch.jobs.account import Account
 from reef_azbatch.jobs.logs import LogWriter
 from reef_azbatch.jobs.records import Cancel, Input, Manifest, Outcome, Run
 from reef_azbatch.jobs.status import describe_rerun
 from reef_azbatch.jobs.workspace import Workspace
 from reef_azbatch.node.bootstrap.plan import USER_PYTHON
+from reef_azbatch.node.system.trees import signal_name
 from reef_azbatch.node.thread_limits import THREAD_VARIABLES
 from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.settings import Settings, submitted
@@ -90,15 +89,7 @@ class Runner:
             await self._account.soon(self._end_tasks(await self._account.soon(self._tasks_left())))
         if outcome.exit_code is not None:
             try:
-                stored = await self._workspace.store_changes()
-                outcome = replace(
-                    outcome,
-                    files_sha256=stored.sha256,
-                    removed=stored.removed,
-                    places=stored.places,
-                    skipped=stored.skipped,
-                )
-                errors += stored.errors
+                errors += await self._workspace.store_changes(outcome)
             except (ReefError, OSError) as error:
                 errors.append(f"The files that it left were not stored. {error}")
         await writing
@@ -133,7 +124,7 @@ class Runner:
             self._kill()
             watching.result()
         code = await exiting
-        return Outcome(0, code, _signal_name(-code) if code < 0 else None)
+        return Outcome(0, code, signal_name(-code) if code < 0 else None)
 
     async def _watch_for_cancel(self, number: int, stderr: LogWriter) -> None:
         """Returns when the driver must be killed."""
@@ -168,9 +159,7 @@ class Runner:
             raise _Superseded
 
     async def _tasks_left(self) -> list[str]:
-        return [
-            task.id for task in await self._tasks.unfinished(lambda _: None) if task.id != records.TASK_ID
-        ]
+        return [task.id for task in await self._tasks.unfinished() if task.id != records.TASK_ID]
 
     async def _end_tasks(self, task_ids: list[str]) -> None:
         await asyncio.gather(*map(self._tasks.terminate, task_ids))
@@ -182,26 +171,20 @@ def _path_with(python: str) -> str:
     return os.pathsep.join(filter(None, [folder, os.environ.get("PATH") or os.defpath]))
 
 
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
-
-
 async def _serve(manifest: Manifest, folder: Path) -> None:
     settings = Settings.load(os.devnull)
     assert settings.in_job
-    async with opened(settings, retry_timeout=settings.orphan_timeout) as account:
+    patient = settings.replace(service_timeout=settings.orphan_timeout)
+    async with contextlib.aclosing(Account(patient)) as account:
         runner = Runner(account, settings.in_job, manifest, folder)
         # A handler also undoes any ignoring of SIGINT, which the driver would inherit.
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, runner.interrupt, number)
-        with contextlib.ExitStack() as stack:
-            if settings.lease != math.inf:
-                renewing = renew_for_ever(account.job(settings.in_job), settings.lease, at_once=True)
-                stack.callback(asyncio.create_task(renewing).cancel)
+        renewing = asyncio.create_task(account.job(settings.in_job).keep_lease(at_once=True))
+        try:
             await runner.run()
+        finally:
+            renewing.cancel()
 
 
 def main() -> None:

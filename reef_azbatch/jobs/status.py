@@ -6,13 +6,12 @@ from enum import Enum
 from typing import Any
 
 from reef_azbatch.cloud.blobs import Blob
-from reef_azbatch.cloud.inventory import JobFacts
+from reef_azbatch.cloud.jobs import JobFacts
 from reef_azbatch.core.views import TaskState
 from reef_azbatch.errors import BadInput, ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, in_parallel
-from reef_azbatch.jobs.diagnosis import DELETED, why_ended, why_waiting
-from reef_azbatch.jobs.liveness import State, read_state
+from reef_azbatch.jobs.diagnosis import DELETED, State, read_state, why_ended, why_waiting
 from reef_azbatch.jobs.records import Outcome, Run, Submission
 from reef_azbatch.settings import OUTPUTS_CONTAINER
 from reef_azbatch.storage.layout import LAYOUT, job_blob

@@ -103,7 +103,7 @@ def _scan(script: StrPath, files: Files, settings: Settings) -> tuple[str, tuple
 async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool, account: Account) -> str:
     settings, blobs, identity = account.settings, account.blobs, JobIdentity()
     preset = settings.replace(route="auto").with_preset()
-    place = partial(choose_placement, preset, preset, account.batch, Head.DRIVER)
+    place = partial(choose_placement, preset, account.batch, Head.DRIVER)
     # Placing only reads an existing pool, but it creates a named one, which must wait for the checks.
     placement = await place() if settings.pool_id else None
     identities = placement.identities if placement else ()

@@ -6,13 +6,12 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.errors import ReefError
 from reef_azbatch.jobs.account import Account, in_parallel
-from reef_azbatch.jobs.records import FILES, Input, record_blob
+from reef_azbatch.jobs.records import FILES, Input, Outcome, record_blob
 from reef_azbatch.node.files.matching import Selection
 from reef_azbatch.protocol import archive
 from reef_azbatch.settings.submitted import WORK_FOLDER
@@ -27,22 +26,12 @@ MOST_SENTENCES = 20
 Members = dict[str, Path]
 
 
-@dataclass
-class Stored:
-    """All but `errors` are for the `Outcome`."""
-
-    sha256: str | None = None
-    removed: list[str] = field(default_factory=list)
-    places: dict[str, str] = field(default_factory=dict)
-    skipped: list[str] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
-
-
 class Workspace:
     def __init__(self, account: Account, job_id: str, runner_folder: Path) -> None:
         self._account = account
         self._job_id = job_id
         self._shipped: Stamps = {}
+        self._errors: list[str] = []
         self.folder = runner_folder.resolve() / WORK_FOLDER
 
     async def fill(self, inputs: Iterable[Input]) -> None:
@@ -61,12 +50,14 @@ class Workspace:
             os.utime(path, ((earlier := path.stat().st_mtime - 2), earlier))
         self._shipped = await asyncio.to_thread(stamp_folder, self.folder)
 
-    async def store_changes(self) -> Stored:
-        """Store the driver's new and changed files, and once more each folder of outputs that it changed."""
+    async def store_changes(self, outcome: Outcome) -> list[str]:
+        """Store the driver's new and changed files, and once more each folder of outputs that it changed.
+
+        Notes in `outcome` what `fetch` must know of them, and returns what went wrong.
+        """
         blobs = self._account.blobs
         listed = await blobs.under(job_blob(self._job_id, ""))
-        stored = Stored()
-        archives = await asyncio.to_thread(self._sort, {item.blob.name: item.blob for item in listed}, stored)
+        archives = await asyncio.to_thread(self._sort, {i.blob.name: i.blob for i in listed}, outcome)
         own = record_blob(self._job_id, FILES)
 
         async def store(blob: Blob) -> None:
@@ -75,31 +66,31 @@ class Workspace:
                 sha256 = await upload_archive(blobs, blob, members, scratch=scratch, missing_ok=True)
             except (ReefError, OSError) as error:
                 what = "The files that it left" if blob == own else f"Its changes to the outputs in {blob}"
-                stored.errors.append(f"{what} were not stored. {error}")
+                self._errors.append(f"{what} were not stored. {error}")
             else:
                 if blob == own:
-                    stored.sha256 = sha256
+                    outcome.files_sha256 = sha256
 
         await in_parallel(store, archives, PARALLEL_UPLOADS)
-        stored.skipped, stored.errors = _shortened(stored.skipped), _shortened(stored.errors)
-        return stored
+        outcome.skipped = _shortened(outcome.skipped)
+        return _shortened(self._errors)
 
-    def _sort(self, in_storage: dict[str, Blob], stored: Stored) -> dict[Blob, Members]:
-        """The archives to write. What cannot go in any is noted in `stored`."""
+    def _sort(self, in_storage: dict[str, Blob], outcome: Outcome) -> dict[Blob, Members]:
+        """The archives to write. What cannot go in any is noted in `outcome`."""
         notes = [note for note in read_notes(self.folder.parent) if note.blob in in_storage]
         # A folder that was moved away can be used again, and then it belongs to the later process.
         latest = {Path(note.folder): note for note in notes}
-        own, inside = self._split(_members(self.folder, stored), latest)
+        own, inside = self._split(self._members(self.folder, outcome), latest)
         archives: dict[Blob, Members] = {}
         uses = Counter(PurePosixPath(note.blob).name for note in notes)
         for note in notes:
             folder = Path(note.folder)
             if latest[folder] is not note or not os.path.isdir(folder):
-                stored.removed.append(note.blob)
+                outcome.removed.append(note.blob)
                 continue
             if uses[PurePosixPath(note.blob).name] > 1:
-                stored.places[note.blob] = folder.name
-            members = inside[folder] if folder in inside else _members(folder.resolve(), stored)
+                outcome.places[note.blob] = folder.name
+            members = inside[folder] if folder in inside else self._members(folder.resolve(), outcome)
             if {name: stamp(path) for name, path in members.items()} != note.stamps:
                 archives[in_storage[note.blob]] = members
         changed = {name: path for name, path in own.items() if self._is_new(name, path)}
@@ -125,15 +116,14 @@ class Workspace:
         # A folder that holds something comes with its files, or not at all.
         return self._shipped.get(name) != stamp(path) and not (path.is_dir() and os.listdir(path))
 
-
-def _members(folder: Path, stored: Stored) -> Members:
-    """By the rule for a process's outputs: a link that stays inside the folder stands for its target."""
-    stored.errors += [f"{name} could not be read, and was not stored." for name in _make_readable(folder)]
-    if not os.path.isdir(folder) or not os.listdir(folder):
-        return {}
-    selection = Selection(folder, ["."])
-    stored.skipped += selection.problems
-    return dict(selection.members)
+    def _members(self, folder: Path, outcome: Outcome) -> Members:
+        """By the rule for a process's outputs: a link that stays inside the folder stands for its target."""
+        self._errors += [f"{name} could not be read, and was not stored." for name in _make_readable(folder)]
+        if not os.path.isdir(folder) or not os.listdir(folder):
+            return {}
+        selection = Selection(folder, ["."])
+        outcome.skipped += selection.problems
+        return dict(selection.members)
 
 
 def _make_readable(folder: Path) -> list[Path]:

@@ -4,7 +4,7 @@ import asyncio
 import math
 
 from reef_azbatch.cloud.calls import persist
-from reef_azbatch.cloud.jobs import Jobs, renew_for_ever
+from reef_azbatch.cloud.jobs import Jobs
 from reef_azbatch.cloud.placement import Head, Placement
 from reef_azbatch.cloud.task_options import TaskCommand, head_task
 from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors
@@ -73,5 +73,4 @@ class JobKeeper:
             await asyncio.sleep(failure.retry_after)
             await persist(self._try_to_create, on_trouble=self._errors.note)
             self._errors.clear()
-        if self._settings.lease != math.inf:
-            await renew_for_ever(self._jobs, self._settings.lease)
+        await self._jobs.keep_lease()

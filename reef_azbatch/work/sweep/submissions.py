@@ -135,7 +135,7 @@ async def _check_pool(account: Account, plan: Plan, send_keys: bool) -> None:
     """What would be refused later anyway, but only after a long upload."""
     settings, identities = account.settings, tuple[str, ...]()
     if settings.pool_id:  # Placing only reads an existing pool, but it would create a named one.
-        placement = await choose_placement(settings, settings, account.batch, Head.DRIVER)
+        placement = await choose_placement(settings, account.batch, Head.DRIVER)
         placement.shape.share(**plan.size)
         identities = placement.identities
     settings_for_node(settings, "check", identities, account.blobs.url, send_keys=send_keys)
