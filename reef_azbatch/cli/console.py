@@ -14,9 +14,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE, write_bytes
+from reef_azbatch.cli.reporting import write_bytes, write_failure
 from reef_azbatch.driver.output import Output
-from reef_azbatch.errors import ReefError
 from reef_azbatch.units import MIB
 
 # An unfinished line, such as a progress bar, is shown after this long where that cannot split data.
@@ -127,10 +126,8 @@ class Console(logging.Handler):
             self._writes.put(partial(stream.flush, _prefix(rank)))
 
     def raise_write_error(self) -> None:
-        if isinstance(self.write_error, BrokenPipeError):
-            raise SystemExit(EXIT_BROKEN_PIPE)
         if self.write_error:
-            raise ReefError(f"Could not write the output: {self.write_error.strerror}.")
+            raise write_failure(self.write_error)
 
     def say(self, message: str) -> None:
         text = f"{message}\n".encode(errors="replace")

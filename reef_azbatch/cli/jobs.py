@@ -16,7 +16,6 @@ from reef_azbatch.cli.options import (
     with_account,
 )
 from reef_azbatch.cli.reporting import (
-    EXIT_BROKEN_PIPE,
     failure_code,
     json_option,
     print_json,
@@ -25,6 +24,7 @@ from reef_azbatch.cli.reporting import (
     say,
     suggest,
     write_bytes,
+    write_failure,
 )
 from reef_azbatch.cli.sweeps import advise
 from reef_azbatch.errors import BadInput, ReefError
@@ -203,10 +203,8 @@ def _print_log(job: "Job", *, follow: bool, as_json: bool) -> int:
                 print_json({"stream": chunk.stream, "text": decoders[chunk.stream].decode(chunk.data)})
             else:
                 write_bytes(getattr(sys, chunk.stream).fileno(), chunk.data)
-    except BrokenPipeError:
-        return EXIT_BROKEN_PIPE
     except OSError as error:
-        raise ReefError(f"Could not write the output: {error.strerror}.") from None
+        raise write_failure(error) from None
     except (KeyboardInterrupt, SystemExit, ReefError) as error:
         if follow and (seen or not isinstance(error, ReefError)):
             again = f"reef-azbatch logs -f {job.id}"

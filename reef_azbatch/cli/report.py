@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from reef_azbatch.cli.options import settings_option
-from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE, say, write_bytes
-from reef_azbatch.errors import BadInput, ReefError
+from reef_azbatch.cli.reporting import say, write_bytes, write_failure
+from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings
 
 
@@ -25,7 +25,7 @@ from reef_azbatch.settings import Settings
 @click.argument("name", metavar="[JOB_ID | SWEEP_ID | PATH]", required=False)
 def report(output: str, overwrite: bool, path: str | None, name: str | None) -> None:
     """Show where a run's time went, as one HTML page. By default it takes the latest journal."""
-    from reef_azbatch.journal.page import notices, page_bytes, write_page
+    from reef_azbatch.journal.page import notices, render, write_page
     from reef_azbatch.journal.reader import find_journal, other_journals, read_journal
     from reef_azbatch.journal.records import SUFFIX
 
@@ -36,22 +36,17 @@ def report(output: str, overwrite: bool, path: str | None, name: str | None) -> 
     if page.name.endswith(SUFFIX):
         raise BadInput(f"{page} is a journal's name, and -o names the page to write. To read it, drop -o.")
     run = read_journal(journal)
+    content = render(run).encode(errors="replace")
     if output == "-":
-        _print_page(page_bytes(run))
+        try:
+            write_bytes(sys.stdout.fileno(), content)
+        except OSError as error:
+            raise write_failure(error, "the page") from None
     else:
-        write_page(run, page, overwrite=overwrite)
+        write_page(content, page, overwrite=overwrite)
     for notice in notices(run):
         say(notice)
     if others := other_journals(journal, run.job):
         say(f"The page leaves out the other journals: {', '.join(map(str, others))}")
     if output != "-":
         click.echo(f"Wrote {page}, from {journal}.")
-
-
-def _print_page(content: bytes) -> None:
-    try:
-        write_bytes(sys.stdout.fileno(), content)
-    except BrokenPipeError:
-        raise SystemExit(EXIT_BROKEN_PIPE) from None
-    except OSError as error:
-        raise ReefError(f"Could not write the page: {error.strerror}.") from None

@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from reef_azbatch.errors import ReefError
+
 EXIT_BROKEN_PIPE = 141
 _ACCOUNT_COMMAND = re.compile(r"reef-azbatch (status|fetch|resume|logs|cancel|sweeps)\b")
 
@@ -75,6 +77,12 @@ def _print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def write_failure(error: OSError, what: str = "the output") -> BaseException:
+    if isinstance(error, BrokenPipeError):  # The reader has left, and needs no message.
+        return SystemExit(EXIT_BROKEN_PIPE)
+    return ReefError(f"Could not write {what}: {error.strerror}.")
 
 
 def write_bytes(descriptor: int, data: bytes) -> None:

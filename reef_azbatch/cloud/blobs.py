@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -185,20 +185,21 @@ class Blobs:
         verify()
         await send(lambda: client.commit_block_list(blocks))
 
-    async def download(self, blob: Blob, size: int, write: Callable[[bytes], object]) -> str:
-        """Pass the first `size` bytes to `write`, in order and off the loop, and return their checksum."""
+    async def download(self, blob: Blob, size: int, into: IO[bytes], sha256: str | None = None) -> None:
+        """Write the first `size` bytes, in order and off the loop, and check them against any checksum."""
         client = self._client(blob)
         digest = hashlib.sha256()
 
         def store(block: bytes) -> None:
             digest.update(block)
-            write(block)
+            into.write(block)
 
         for offset in range(0, size, BLOCK_BYTES):
             length = min(BLOCK_BYTES, size - offset)
             block = await _download(client, str(blob), self.transfer_timeout, offset, length)
             await asyncio.to_thread(store, block)
-        return digest.hexdigest()
+        if sha256 not in (None, digest.hexdigest()):
+            raise ServiceError(f"The checksum of {blob} is not the one that it was stored with.")
 
     async def discard(self, blob: Blob, *, retry_timeout: float) -> None:
         """Delete a blob whose content is safe elsewhere. Failing to costs only storage."""

@@ -12,9 +12,10 @@ from typing import Any
 
 from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.calls import OnTrouble, call, call_list, ignoring
+from reef_azbatch.cloud.placement import Placement
 from reef_azbatch.cloud.replies import read_job, word
 from reef_azbatch.cloud.sdk import models
-from reef_azbatch.cloud.task_options import shell, task_fields
+from reef_azbatch.cloud.task_options import TaskCommand, head_task, shell, task_fields
 from reef_azbatch.core.views import JobState, JobView
 from reef_azbatch.errors import PassingError, ServiceError
 from reef_azbatch.settings import Settings
@@ -100,13 +101,13 @@ class Jobs:
 
     async def create(
         self,
-        pool: models.BatchPoolInfo,
+        placement: Placement,
         lease: float,
-        head: models.BatchJobManagerTask | None = None,
+        head: TaskCommand | None,
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         """Try once; the caller decides how long to go on, and may repeat this safely."""
-        settings, self._pool_id = self._settings, pool.pool_id
+        settings, self._pool_id = self._settings, placement.pool_info.pool_id
         ours = {
             FORMAT_KEY: FORMAT_VERSION,
             OWNER_KEY: self._identity.owner,
@@ -116,11 +117,12 @@ class Jobs:
         }
         job = models.BatchJobCreateOptions(
             id=self.id,
-            pool_info=pool,
+            pool_info=placement.pool_info,
             constraints=_constraints(lease),
-            job_manager_task=head,
             metadata=[models.BatchMetadataItem(name=name, value=value) for name, value in ours.items()],
         )
+        if placement.head and head:
+            job.job_manager_task = head_task(settings, placement.head.value, head)
         # Batch allows no release task without a preparation task.
         if settings.preparation_command or settings.release_command:
             preparation = task_fields(settings, shell(settings.preparation_command or "true"))

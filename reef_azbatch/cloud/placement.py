@@ -8,7 +8,7 @@ import psutil
 
 from reef_azbatch.cloud import new_pools
 from reef_azbatch.cloud.batch import Batch
-from reef_azbatch.cloud.images import choose_image
+from reef_azbatch.cloud.new_pools import choose_image
 from reef_azbatch.cloud.pools import PoolFacts, Pools
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import MAX_SLOTS_PER_NODE, PoolShape, Share, node_size

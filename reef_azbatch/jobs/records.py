@@ -5,19 +5,16 @@ docs/jobs.md describes the format. Each record is written once, by one party.
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from reef_azbatch.cloud.blobs import Blob, Blobs
 from reef_azbatch.cloud.placement import Head
 from reef_azbatch.errors import ReefError
 from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.settings import INPUTS_CONTAINER
-from reef_azbatch.storage.content import download, download_archive, upload
+from reef_azbatch.storage.content import download_archive, upload
 from reef_azbatch.storage.layout import LAYOUT, job_blob
 from reef_azbatch.storage.records import R, decode, encode
-
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
 
 TASK_ID = Head.DRIVER.value
 # In the job's metadata: marks it as submitted, and gives the seconds that its runner may take to start.
@@ -122,7 +119,7 @@ class Records:
             raise self._missing(name)
         return record
 
-    async def write(self, name: str, record: "DataclassInstance") -> None:
+    async def write(self, name: str, record: R) -> None:
         await self.blobs.write(self.blob(name), encode(record))
 
     async def discard(self, name: str, *, retry_timeout: float = 5) -> None:
@@ -133,7 +130,7 @@ class Records:
 
     async def download(self, name: str, path: Path) -> None:
         with path.open("wb") as file:
-            await download(self.blobs, self.blob(name), await self._size(name), file)
+            await self.blobs.download(self.blob(name), await self._size(name), file)
 
     async def unpack(self, name: str, into: Path, size: int | None = None) -> None:
         """Unpack an archive into a new folder. Giving its `size` saves a call."""

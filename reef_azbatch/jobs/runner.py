@@ -29,7 +29,7 @@ from reef_azbatch.node.system.trees import signal_name
 from reef_azbatch.node.thread_limits import THREAD_VARIABLES
 from reef_azbatch.protocol.archive import UnsafeArchive
 from reef_azbatch.settings import Settings, submitted
-from reef_azbatch.settings.sources import variable_of
+from reef_azbatch.settings.parts import variable_of
 from reef_azbatch.storage.records import decode
 
 LONGEST_POLL_SECONDS = 2.0

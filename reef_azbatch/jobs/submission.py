@@ -1,4 +1,4 @@
-"""Starts a driver in the pool."""
+"""Starts a driver in the pool, with settings that let it sign in from there."""
 
 import contextlib
 import math
@@ -12,7 +12,6 @@ from pathlib import Path
 from reef_azbatch.cloud.calls import persist
 from reef_azbatch.cloud.jobs import JobIdentity, Jobs
 from reef_azbatch.cloud.placement import Head, choose_placement
-from reef_azbatch.cloud.task_options import head_task
 from reef_azbatch.driver.launch_spec import JobFiles, check_environment
 from reef_azbatch.driver.stager import Stager
 from reef_azbatch.environment.bootstrap import Bootstrap, Role
@@ -20,17 +19,17 @@ from reef_azbatch.errors import BadInput, ServiceError, SettingsError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import Account, persistent_settings, run
 from reef_azbatch.jobs.job import Job
-from reef_azbatch.jobs.node_settings import settings_for_node
 from reef_azbatch.jobs.records import Input, Manifest, Submission
 from reef_azbatch.node.thread_limits import OMP, thread_limits
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_list
-from reef_azbatch.settings.sources import variable_of
+from reef_azbatch.settings.parts import variable_of
 from reef_azbatch.storage.file_scan import Files, Piece, Remote, StrPath, scan
 from reef_azbatch.storage.records import encode
 
 # What the first lease allows for a node to come, when allocation_timeout is off.
 LONGEST_PROVISIONING_SECONDS = 86400.0
+_WITH_IDENTITY = "name an existing pool that has a managed identity (pool_id)"
 
 
 def submit(
@@ -100,6 +99,56 @@ def _scan(script: StrPath, files: Files, settings: Settings) -> tuple[str, tuple
     return name, scan([*listed, path], skip=skip)
 
 
+def settings_for_node(
+    settings: Settings, job_id: str, identities: tuple[str, ...], storage_url: str, *, send_keys: bool
+) -> Settings:
+    """Raises SettingsError if the driver could not sign in, or only with keys that it may not have."""
+    results = settings.results_dir
+    # These describe this machine, not the node.
+    changes = {
+        "in_job": job_id,
+        "route": "auto",
+        "bind_address": None,
+        "advertise_address": None,
+        "ca_file": None,
+        "credential": None,
+        "entra": False,
+        "journal": bool(settings.journal),
+        "results_dir": Path("reef-results") if results.anchor or ".." in results.parts else results,
+    }
+    tokens_can_travel = storage_url.startswith("https:")
+    if identities and tokens_can_travel:
+        return settings.replace(
+            **changes,
+            managed_identity=next((i for i in identities if i == settings.managed_identity), identities[0]),
+            storage_url=storage_url,
+            access_key=None,
+            storage_connection_string=None,
+        )
+    lack = "a pool that reef-azbatch creates cannot have a managed identity"
+    if identities:
+        lack = "the pool's managed identity is of no use with storage that is not on https"
+    elif settings.pool_id:
+        lack = f"pool {settings.pool_id!r} has no managed identity"
+    problem = f"A submitted driver must sign in to Batch and storage from its node, and {lack}."
+    if not (settings.account and settings.access_key and settings.storage_connection_string):
+        raise SettingsError(
+            f"{problem} Nor are there keys to send. Either {_WITH_IDENTITY}, or set AZURE_BATCH_ACCOUNT, "
+            "AZURE_BATCH_ACCESS_KEY and AZURE_STORAGE_CONNECTION_STRING, and add --send-keys."
+        )
+    if not send_keys:
+        raise SettingsError(
+            f"{problem} Either {_WITH_IDENTITY}, or add --send-keys (send_keys=True) to send both account "
+            "keys to the node. Whoever can read the job's tasks, or run on its pool, can then get them."
+        )
+    if settings.subnet_id:
+        raise SettingsError(
+            f"{problem} Keys will not do either, since Batch manages a pool in a subnet only for a caller "
+            f"with a token. Remove subnet_id, or {_WITH_IDENTITY}."
+        )
+    return settings.replace(**changes, managed_identity=None, storage_url=None)
+
+
 async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool, account: Account) -> str:
     settings, blobs, identity = account.settings, account.blobs, JobIdentity()
     preset = settings.replace(route="auto").with_preset()
@@ -127,13 +176,9 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
     command = replace(command, files={**command.files, records.MANIFEST_FILE: link})
     provisioning = min(settings.allocation_timeout, LONGEST_PROVISIONING_SECONDS) + settings.startup_timeout
     job = Jobs(account.batch, identity, settings)
-    create = partial(
-        job.create,
-        placement.pool_info,
-        max(provisioning, settings.lease),  # The runner renews it as it starts.
-        head_task(settings, records.TASK_ID, command),
-        {records.SUBMITTED_KEY: str(settings.startup_timeout)},
-    )
+    lease = max(provisioning, settings.lease)  # The runner renews it as it starts.
+    metadata = {records.SUBMITTED_KEY: str(settings.startup_timeout)}
+    create = partial(job.create, placement, lease, command, metadata)
     try:
         await blobs.write(records.manifest_blob(identity.id), encode(manifest))
         submission = Submission(manifest.script, time.time(), account.host)

@@ -16,7 +16,7 @@ from reef_azbatch.node.files.matching import Selection
 from reef_azbatch.protocol import archive
 from reef_azbatch.settings.submitted import WORK_FOLDER
 from reef_azbatch.storage.collected_notes import Note, Stamps, read_notes, stamp, stamp_folder
-from reef_azbatch.storage.content import download, download_archive, upload_archive
+from reef_azbatch.storage.content import download_archive, upload_archive
 from reef_azbatch.storage.folder_contents import FORMAT_FILE
 from reef_azbatch.storage.layout import input_blob, job_blob
 
@@ -44,7 +44,7 @@ class Workspace:
                 path = archive.contained(self.folder, item.path)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("wb") as file:
-                    await download(blobs, input_blob(item.sha256), item.size, file, item.sha256)
+                    await blobs.download(input_blob(item.sha256), item.size, file, item.sha256)
                 path.chmod(item.mode)
         for path in self.folder.rglob("*"):  # A write within one tick of the disk's clock would not show.
             os.utime(path, ((earlier := path.stat().st_mtime - 2), earlier))

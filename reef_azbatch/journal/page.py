@@ -28,13 +28,8 @@ _START = (
 )
 
 
-def page_bytes(run: Run) -> bytes:
-    return render(run).encode(errors="replace")
-
-
-def write_page(run: Run, path: Path, *, overwrite: bool = False) -> None:
+def write_page(content: bytes, path: Path, *, overwrite: bool) -> None:
     """It quotes stderr, so only its owner may read it. Without `overwrite`, it replaces only a page."""
-    content = page_bytes(run)
     try:
         if not overwrite and path.is_file():
             with path.open("rb") as old:

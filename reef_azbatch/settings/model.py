@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -11,12 +11,14 @@ from reef_azbatch.errors import SettingsError
 from reef_azbatch.protocol.contract import MAX_NODES_WITH_INTER_NODE
 from reef_azbatch.settings import sources
 from reef_azbatch.settings.parts import (
+    ACCOUNT_VARIABLES,
     POOL_DESCRIPTION,
     Account,
     DriverSpec,
     Environment,
     PoolSpec,
     Timeouts,
+    variable_of,
     with_variables,
 )
 
@@ -36,7 +38,7 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
         for setting in fields(self):
             value = getattr(self, setting.name)
             if value is not None or setting.default is not None:
-                parsed = sources.parse(PARSERS, setting.name, value, f"Setting {setting.name}")
+                parsed = sources.parse(setting.name, value, f"Setting {setting.name}")
                 object.__setattr__(self, setting.name, parsed)
         sources.remember_keys(self.access_key, self.storage_connection_string)
         self._check_account(implied_by=["pool_id"] if self.pool_id else [])
@@ -62,25 +64,23 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
 
     @classmethod
     def _gather(
-        cls, path: str | os.PathLike[str] | None, overrides: dict[str, Any], skip: Iterable[str]
+        cls, path: str | os.PathLike[str] | None, overrides: dict[str, Any], skip: Collection[str]
     ) -> "Settings":
-        in_file = sources.from_file(PARSERS, path, set(skip))
-        found = in_file | sources.from_environment(PARSERS, set(skip))
+        in_file = sources.from_file(path, skip)
+        found = in_file | sources.from_environment(skip)
         if path is not None and "in_job" in found:
             # The variables stand for the submitter's settings, and must not hide that a file asks for more.
             fixed = ("pool_id", "lease", "preparation_command", "release_command", *POOL_DESCRIPTION)
             found |= {name: in_file[name] for name in fixed if name in in_file}
-        return cls(**found | sources.from_arguments(PARSERS, overrides))
+        return cls(**found | sources.from_arguments(overrides))
 
     def replace(self, **changes: Any) -> "Settings":
         """A copy with some settings changed."""
-        return replace(self, **sources.from_arguments(PARSERS, changes))
+        return replace(self, **sources.from_arguments(changes))
 
     def with_account(self, variables: Mapping[str, str]) -> "Settings":
         """A copy for the account that these four environment variables name."""
-        return self.replace(
-            **{name: variables[variable] for name, variable in sources.ACCOUNT_VARIABLES.items()}
-        )
+        return self.replace(**{name: variables[variable] for name, variable in ACCOUNT_VARIABLES.items()})
 
     def with_connected_nodes(self) -> "Settings":
         """A copy in which a pool that is yet to be made has `inter_node` on, unless that was turned off."""
@@ -89,7 +89,7 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
     def to_environment(self) -> dict[str, str]:
         """The variables that give another process these settings, keys and all, but for `credential`."""
         return {
-            sources.variable_of(item.name): _as_text(value)
+            variable_of(item.name): _as_text(value)
             for item in fields(self)
             if (value := getattr(self, item.name)) != item.default and item.name != "credential"
         }
@@ -126,9 +126,6 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
             )
         route = "direct" if self.advertise_address else "gateway"
         return {"route": route, "bind_address": "[::]", "resize_delay": 1, "bootstrap": True}
-
-
-PARSERS = {setting.name: setting.metadata["parse"] for setting in fields(Settings)}
 
 
 def _as_text(value: object) -> str:

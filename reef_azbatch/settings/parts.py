@@ -8,9 +8,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from reef_azbatch.errors import SettingsError
-from reef_azbatch.settings import parsers, sources
+from reef_azbatch.settings import parsers
 from reef_azbatch.units import GIB, parse_count, parse_limit, parse_seconds, parse_size
 
+VARIABLE_PREFIX = "REEF_AZBATCH_"
+ACCOUNT_VARIABLES = {
+    "endpoint": "AZURE_BATCH_ENDPOINT",
+    "account": "AZURE_BATCH_ACCOUNT",
+    "access_key": "AZURE_BATCH_ACCESS_KEY",
+    "storage_connection_string": "AZURE_STORAGE_CONNECTION_STRING",
+}
 # These describe a new pool, so they cannot go with `pool_id`.
 POOL_DESCRIPTION = (
     *("vm_size", "max_nodes", "spot", "inter_node", "pool_name"),
@@ -55,11 +62,11 @@ class Account:
         return self.entra or self.credential is not None or self.managed_identity is not None
 
     def _check_account(self, implied_by: list[str]) -> None:
-        needed = ["endpoint", "storage_url"] if self.uses_entra else list(sources.ACCOUNT_VARIABLES)
+        needed = ["endpoint", "storage_url"] if self.uses_entra else list(ACCOUNT_VARIABLES)
         if self.storage_connection_string and "storage_url" in needed:
             needed.remove("storage_url")
         missing = [name for name in needed if getattr(self, name) is None]
-        naming = (*sources.ACCOUNT_VARIABLES, "entra", "credential", "managed_identity", "storage_url")
+        naming = (*ACCOUNT_VARIABLES, "entra", "credential", "managed_identity", "storage_url")
         if missing and (given := _given(self, naming) + implied_by):
             or_entra = " (or entra = true, to sign in without keys)" if "access_key" in missing else ""
             raise SettingsError(
@@ -174,9 +181,16 @@ class DriverSpec:
         return self.in_job is not None
 
 
+PARTS = (Account, PoolSpec, Environment, Timeouts, DriverSpec)
+
+
 def _given(part: object, names: Iterable[str]) -> list[str]:
     return [name for name in names if getattr(part, name)]
 
 
+def variable_of(name: str) -> str:
+    return ACCOUNT_VARIABLES.get(name, VARIABLE_PREFIX + name.upper())
+
+
 def with_variables(names: Iterable[str]) -> str:
-    return ", ".join(f"{name} ({sources.variable_of(name)})" for name in names)
+    return ", ".join(f"{name} ({variable_of(name)})" for name in names)

@@ -3,34 +3,25 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from reef_azbatch.errors import BadInput, SettingsError
 from reef_azbatch.settings.parsers import read_toml
+from reef_azbatch.settings.parts import PARTS, VARIABLE_PREFIX, variable_of
 
 FILE_NAME = "reef-azbatch.toml"
 FILES_READ: set[Path] = set()  # So that none is shipped, whatever its name.
 KEYS_LOADED: set[bytes] = set()  # As files may spell them, so that none is shipped with one.
-VARIABLE_PREFIX = "REEF_AZBATCH_"
-ACCOUNT_VARIABLES = {
-    "endpoint": "AZURE_BATCH_ENDPOINT",
-    "account": "AZURE_BATCH_ACCOUNT",
-    "access_key": "AZURE_BATCH_ACCESS_KEY",
-    "storage_connection_string": "AZURE_STORAGE_CONNECTION_STRING",
-}
-
-Parsers = Mapping[str, Callable[[Any, str], Any]]
+# The field of each setting, with its parser.
+FIELDS = {item.name: item for part in PARTS for item in fields(part)}
 
 
-def variable_of(name: str) -> str:
-    return ACCOUNT_VARIABLES.get(name, VARIABLE_PREFIX + name.upper())
-
-
-def parse(parsers: Parsers, name: str, value: object, label: str) -> Any:
+def parse(name: str, value: object, label: str) -> Any:
     try:
-        return parsers[name](value, label)
+        return FIELDS[name].metadata["parse"](value, label)
     except BadInput as error:
         raise SettingsError(str(error)) from None
 
@@ -39,31 +30,29 @@ def remember_keys(access_key: str | None, connection_string: str | None) -> None
     keys = [access_key or "", *re.findall(r"(?i)AccountKey=([^;\s]+)", connection_string or "")]
     for key in (key for key in keys if len(key) >= 16):  # A stand-in would match words.
         # JSON and URLs escape these signs. Without its last byte, UTF-16 matches in either byte order.
-        part = run if len(run := max(re.split("[+/=]", key), key=len)) >= 20 else key
+        part = run if len(run := max(re.split("[+/=]", key), key=len)) >= 12 else key
         KEYS_LOADED.update((os.fsencode(part), part.encode("utf-16-le", "replace")[:-1]))
 
 
-def from_arguments(parsers: Parsers, values: dict[str, Any]) -> dict[str, Any]:
-    for name in values.keys() - parsers:
-        raise _unknown(name, parsers, "")
+def from_arguments(values: dict[str, Any]) -> dict[str, Any]:
+    for name in values.keys() - FIELDS:
+        raise _unknown(name, FIELDS, "")
     return values
 
 
-def from_environment(parsers: Parsers, skip: Collection[str] = ()) -> dict[str, Any]:
-    names = {variable_of(name): name for name in parsers}
+def from_environment(skip: Collection[str] = ()) -> dict[str, Any]:
+    names = {variable_of(name): name for name in FIELDS}
     for variable in os.environ:
         if variable.startswith(VARIABLE_PREFIX) and variable not in names:
             raise _unknown(variable, names, " in the environment")
     return {
-        name: parse(parsers, name, os.environ[variable], variable)
+        name: parse(name, os.environ[variable], variable)
         for variable, name in names.items()
         if name not in skip and os.environ.get(variable, "").strip()
     }
 
 
-def from_file(
-    parsers: Parsers, path: str | os.PathLike[str] | None, skip: Collection[str] = ()
-) -> dict[str, Any]:
+def from_file(path: str | os.PathLike[str] | None, skip: Collection[str] = ()) -> dict[str, Any]:
     file = Path(FILE_NAME if path is None else path)
     if path is None and not file.exists():
         return {}
@@ -84,12 +73,12 @@ def from_file(
         name = key.lower().replace("-", "_")
         if isinstance(value, dict):
             raise SettingsError(f"{file} has a [{key}] section. Settings go at the top, under no heading.")
-        if name not in parsers:
-            raise _unknown(key, parsers, f" in {file}")
+        if name not in FIELDS:
+            raise _unknown(key, FIELDS, f" in {file}")
         if name in values:
             raise SettingsError(f"{file} sets {name} twice, in different spellings. Remove one.")
         if name not in skip:
-            values[name] = parse(parsers, name, value, f"{key} in {file}")
+            values[name] = parse(name, value, f"{key} in {file}")
     return values
 
 

@@ -5,13 +5,12 @@ Its managers join the job that `submit` made, so the account, the pool and the j
 
 import json
 import os
-from dataclasses import fields
 from pathlib import Path
 
 from reef_azbatch.errors import SettingsError
-from reef_azbatch.settings.model import PARSERS, Settings
+from reef_azbatch.settings.model import Settings
 from reef_azbatch.settings.parts import POOL_DESCRIPTION
-from reef_azbatch.settings.sources import FILE_NAME, from_file
+from reef_azbatch.settings.sources import FIELDS, FILE_NAME, from_file
 
 VARIABLE = "REEF_JOINED_JOB"
 # In the runner's folder.
@@ -48,7 +47,7 @@ def check_settings(settings: Settings) -> None:
     if not settings.in_job:
         return  # It makes a job of its own.
     # The submitter's settings come as variables, which would hide what a shipped file says.
-    sources = {f"The shipped {FILE_NAME}": from_file(PARSERS, None), "The driver": vars(settings)}
+    sources = {f"The shipped {FILE_NAME}": from_file(None), "The driver": vars(settings)}
     for source, values in sources.items():
         for name in _FIXED:
             if name in values and not _is_honoured(name, values[name], job, settings):
@@ -84,7 +83,7 @@ def _is_honoured(name: str, value: object, job: dict[str, object], settings: Set
 
 
 def _difference(name: str, value: object, submitted: object) -> str:
-    if not next(item.repr for item in fields(Settings) if item.name == name):
+    if not FIELDS[name].repr:
         return f"another {name} than the job was submitted with"
     had = "without it" if submitted is None else f"with {submitted!r}"
     return f"{name} to {value!r}, but the job was submitted {had}"

@@ -54,17 +54,11 @@ async def upload_archive(
         return await upload(blobs, blob, tar)
 
 
-async def download(blobs: Blobs, blob: Blob, size: int, into: IO[bytes], sha256: str | None = None) -> None:
-    found = await blobs.download(blob, size, into.write)
-    if sha256 not in (None, found):
-        raise ServiceError(f"The checksum of {blob} is not the one that it was stored with.")
-
-
 async def download_archive(
     blobs: Blobs, blob: Blob, size: int, folder: Path, sha256: str | None = None, *, replace: bool = True
 ) -> None:
     """Unpack it into `folder`, which exists. Until then it is kept beside that, on the same disk."""
     with tempfile.TemporaryFile(dir=folder.parent) as tar:
-        await download(blobs, blob, size, tar, sha256)
+        await blobs.download(blob, size, tar, sha256)
         tar.seek(0)
         await asyncio.to_thread(archive.unpack, tar, folder, replace=replace)

@@ -5,8 +5,8 @@ import math
 
 from reef_azbatch.cloud.calls import persist
 from reef_azbatch.cloud.jobs import Jobs
-from reef_azbatch.cloud.placement import Head, Placement
-from reef_azbatch.cloud.task_options import TaskCommand, head_task
+from reef_azbatch.cloud.placement import Placement
+from reef_azbatch.cloud.task_options import TaskCommand
 from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors
 from reef_azbatch.errors import PassingError, ServiceError
 from reef_azbatch.settings import Settings
@@ -60,10 +60,8 @@ class JobKeeper:
             ) from None
 
     async def _try_to_create(self) -> None:
-        head = head_task(self._settings, Head.GATEWAY.value, self._head) if self._head else None
-        self._attempt = asyncio.create_task(
-            self._jobs.create(self._placement.pool_info, self._settings.lease, head)
-        )
+        create = self._jobs.create(self._placement, self._settings.lease, self._head)
+        self._attempt = asyncio.create_task(create)
         await asyncio.shield(self._attempt)
         self.created.set()
 

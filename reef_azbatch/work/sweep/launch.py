@@ -12,7 +12,7 @@ from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol.redaction import redact
 from reef_azbatch.settings import Settings
-from reef_azbatch.settings.sources import ACCOUNT_VARIABLES, variable_of
+from reef_azbatch.settings.parts import ACCOUNT_VARIABLES, variable_of
 from reef_azbatch.storage.file_scan import Piece
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.plan import Plan

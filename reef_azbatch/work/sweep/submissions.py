@@ -11,7 +11,7 @@ from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.cloud.placement import Head, choose_placement
 from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.jobs.account import Account, Connection, connect
-from reef_azbatch.jobs.node_settings import settings_for_node
+from reef_azbatch.jobs.submission import settings_for_node
 from reef_azbatch.settings import Settings
 from reef_azbatch.storage.file_scan import Files, scan
 from reef_azbatch.work.sweep import launch, shipped
