@@ -32,6 +32,7 @@ class Input:
     size: int
     path: str | None  # None for a tar of many files.
     mode: int
+    modified_ns: int = 0
 
 
 @dataclass(frozen=True)

@@ -87,16 +87,16 @@ def _check_arguments(arguments: object) -> list[str]:
 
 
 def _scan(script: StrPath, files: Files, settings: Settings) -> tuple[str, tuple[Piece, ...]]:
-    """The script's name on the node, and all that is shipped."""
+    """The script's name on the node, and all that is shipped. A checkpoint among it needs its times."""
     if not isinstance(script, str | os.PathLike) or not os.path.isfile(script):
         raise BadInput(f"The driver {str(script)!r} is not a file. Name a Python script, then its arguments.")
     path, skip = Path(script), settings.results_dir.resolve()
     # As for any shipped file, a path below the current folder keeps its place.
     name = path.name if path.anchor or ".." in path.parts else path.as_posix()
     if isinstance(files, Mapping):
-        return name, scan({**files, name: path}, skip=skip)
+        return name, scan({**files, name: path}, skip=skip, times=True)
     listed = files if isinstance(files, Iterable) and not isinstance(files, str | bytes) else [files]
-    return name, scan([*listed, path], skip=skip)
+    return name, scan([*listed, path], skip=skip, times=True)
 
 
 def settings_for_node(
@@ -162,7 +162,10 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
     bootstrap = Bootstrap(preset, blobs)
     await bootstrap.prepare()
     staged = [item.message for item in await Stager(blobs, identity.id, JobFiles(pieces)).job_inputs()]
-    inputs = [Input(item.sha256, item.size, item.file.path or None, item.file.mode) for item in staged]
+    inputs = [
+        Input(item.sha256, item.size, item.file.path or None, item.file.mode, item.file.modified_ns)
+        for item in staged
+    ]
     manifest = replace(manifest, settings=on_node.to_environment(), inputs=[asdict(item) for item in inputs])
     placement = placement or await place()
     cores = placement.shape.node.cores / placement.shape.slots_per_node  # The driver has one slot.

@@ -46,8 +46,7 @@ class Workspace:
                 with path.open("wb") as file:
                     await blobs.download(input_blob(item.sha256), item.size, file, item.sha256)
                 path.chmod(item.mode)
-        for path in self.folder.rglob("*"):  # A write within one tick of the disk's clock would not show.
-            os.utime(path, ((earlier := path.stat().st_mtime - 2), earlier))
+                os.utime(path, ns=(item.modified_ns, item.modified_ns))
         self._shipped = await asyncio.to_thread(stamp_folder, self.folder)
 
     async def store_changes(self, outcome: Outcome) -> list[str]:

@@ -96,6 +96,22 @@ def test_fetch_gives_the_folders_as_the_driver_left_them(batch_emulator, submit,
 
 
 @slow
+def test_a_submitted_driver_s_files_keep_their_times(submit):
+    Path("ckpt").mkdir()
+    times = {"large": 1_700_000_000_000_000_001, "small": 1_700_000_000_000_000_002}
+    for name, time in times.items():
+        Path("ckpt", name).write_bytes(bytes(2 << 20 if name == "large" else 1))
+        os.utime(Path("ckpt", name), ns=(time, time))
+
+    job = submit(
+        "print(json.dumps({p.name: p.stat().st_mtime_ns for p in Path('ckpt').iterdir()}))", files=["ckpt"]
+    )
+
+    assert job.wait(PATIENCE).ok, log(job)
+    assert json.loads(log(job)) == times
+
+
+@slow
 def test_folders_of_one_name_are_fetched_under_the_names_that_the_driver_saw(submit):
     job = submit("""
         with ResourceManager() as manager:
