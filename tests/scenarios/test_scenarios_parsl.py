@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import random
+import re
 import sys
 from pathlib import Path
 from types import FunctionType
@@ -112,6 +113,12 @@ def warnings(caplog):
     return "\n".join(record.getMessage() for record in caplog.records if record.levelname == "WARNING")
 
 
+def kept(caplog):
+    """The files in the folders that warnings name."""
+    folders = re.findall(r"kept in (\S+):", warnings(caplog))
+    return {name: text for folder in folders for name, text in texts(folder).items()}
+
+
 @pytest.mark.slow
 def test_apps_draw_from_the_workers_own_generators(kernel):
     call = app(kernel, lambda draw=random.random: draw())
@@ -210,16 +217,98 @@ def test_an_output_that_is_too_large_to_send_is_left_alone(kernel):
     assert Path("vast").stat().st_size == 200 << 20
 
 
-def test_replacing_a_file_that_the_app_never_saw_is_not_silent(kernel, caplog):
+def test_a_second_run_replaces_the_files_of_the_first_and_keeps_them(kernel, caplog):
     sh = shell(kernel)
     Path("rerun").mkdir()
     Path("rerun/old").write_text("mine\n")
     Path("rerun/old").chmod(0o600)
-    sh("mkdir -p rerun; echo a | tee rerun/old rerun/new", outputs=["rerun"])
+    Path("named").write_text("first\n")
+    sh("mkdir -p rerun; echo a | tee rerun/old rerun/new named", outputs=["rerun", "named"])
     sh("echo b | tee -a rerun/old rerun/new", outputs=["rerun"])
 
-    assert (warnings(caplog).count("rerun/old"), warnings(caplog).count("rerun/new")) == (1, 0)
+    assert texts(".") == {"rerun/old": "a\nb\n", "rerun/new": "a\nb\n", "named": "a\n"}
+    assert kept(caplog) == {"rerun/old": "mine\n"}
     assert Path("rerun/old").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("line", "meanwhile", "expected", "saved"),
+    [
+        ("echo app >>$f", "sent\nother\n", "sent\nother\napp\n", None),
+        ("echo other >>$f", "sent\nother\n", "sent\nother\nother\n", None),
+        ("touch $f", "other\n", "other\n", None),
+        ("echo app >>$f", "other\n", "sent\napp\n", "other\n"),
+        ("echo app >$f", "sent\nother\n", "app\n", "sent\nother\n"),
+        ("rm $f", "sent\nother\n", None, "sent\nother\n"),
+    ],
+)
+def test_what_a_file_gains_while_an_app_runs_is_not_lost(
+    kernel, caplog, tmp_path_factory, line, meanwhile, expected, saved
+):
+    sh, marks = shell(kernel), tmp_path_factory.mktemp("marks")
+    folder, file = marks.name, Path(marks.name, "file")
+    sh(f"mkdir {folder}; echo sent >{file}", outputs=[folder])
+    line = f"f={file}; touch {marks}/started; {wait_for(marks / 'go')}; {line}"
+    future = sh(line, outputs=[folder], wait=False)
+    until((marks / "started").exists)
+    file.write_text(meanwhile)
+    (marks / "go").touch()
+    future.result(PATIENCE)
+
+    assert texts(folder).get("file") == expected
+    assert kept(caplog).get(str(file)) == saved
+
+
+def test_a_newer_copy_that_reaches_the_container_does_not_cost_a_running_app_its_part(sh, tmp_path):
+    started, go = tmp_path / "started", tmp_path / "go"
+    Path("busy").write_text("sent\n")
+    line = f"exec >>busy; echo a; touch {started}; {wait_for(go)}; echo b; echo c >>busy"
+    first = sh(line, outputs=["busy"], wait=False)
+    until(started.exists)
+    with open("busy", "a") as file:
+        file.write("other\n")
+    sh("grep -q other busy && echo second >>busy", outputs=["busy"])
+    go.touch()
+    first.result(PATIENCE)
+
+    assert sorted(Path("busy").read_text().split()) == ["a", "b", "c", "other", "second", "sent"]
+
+
+@slow
+def test_apps_in_several_containers_append_to_one_output_at_once(batch_emulator, tmp_path, caplog):
+    provider = BatchProvider(batch_emulator.settings, cores=2, nodes_per_block=2)
+    with loaded(BatchExecutor(provider)) as kernel:
+        sh, go = shell(kernel), tmp_path / "go"
+        Path("all").write_text("0\n")
+
+        def append(n):
+            line = f"touch {tmp_path}/started{n}; {wait_for(go)}; echo {n} >>all"
+            return sh(line, outputs=["all"], wait=False)
+
+        futures = [append(n) for n in range(1, 9)]
+        until(lambda: len(list(tmp_path.glob("started*"))) == 4)
+        go.touch()
+        for n in range(9, 60):
+            futures.pop(0).result(PATIENCE)
+            futures.append(append(n))
+        for future in futures:
+            future.result(PATIENCE)
+
+    assert sorted(map(int, Path("all").read_text().split())) == list(range(60))
+    assert kept(caplog) == {}
+
+
+@pytest.mark.parametrize("where", [str, os.path.abspath], ids=["relative", "absolute"])
+@pytest.mark.parametrize("mode", "aw")
+def test_a_stream_that_cannot_come_back_whole_fails_its_app(kernel, mode, where):
+    sh, stdout = shell(kernel), (where(f"long-{mode}"), mode)
+    with pytest.raises(ReefError, match=r"stdout.*long-.*128 MiB"):
+        sh("echo why >&2; truncate -s 129M /dev/stdout", stdout=stdout, stderr="reasons")
+
+    assert not Path(stdout[0]).exists()
+    assert Path("reasons").read_text().endswith("\nwhy\n")
+    sh("echo short", stdout=stdout)
+    assert Path(stdout[0]).read_text() == "short\n"
 
 
 def test_inputs_match_outputs_above_and_below_them(kernel):

@@ -126,8 +126,10 @@ class BatchExecutor(HighThroughputExecutor):
                 if cause and cause.by_platform and _POLICY.allows(now):
                     self._follow(send(), future, send, folder, now)
                     return
-                data, copies = attempt.result()
-                self._files.deliver(folder, copies)
+                data, copies, too_large = attempt.result()
+                self._files.deliver(folder, copies, self.run_dir)
+                if too_large:
+                    raise too_large
                 result = tasks.load_result(data)
             except Exception as failure:
                 future.set_exception(failure)

@@ -1,9 +1,11 @@
 """Brings back what an app writes, and takes it on to later apps. Parsl expects a shared file system.
 
 The driver's copy of a file is the one that counts. Each change to it gets a higher version, by which a
-container tells whether its own copy is behind. `node_files.py` is the container's side.
+container tells whether its own copy is behind. What comes back is compared with the fingerprint of what the
+container had, so nothing that it lacked is lost. `node_files.py` is the container's side.
 """
 
+import hashlib
 import itertools
 import logging
 import os
@@ -26,8 +28,8 @@ log = logging.getLogger(__name__)
 # They travel in the result's message, which several processes hold in memory.
 MOST_BYTES = 128 * MIB
 _STREAMS = ("stdout", "stderr")
-
-Origin = tuple[str, int]  # The container that wrote a copy, and the version that it started from.
+_lock = threading.Lock()  # For all executors, since their apps may write the same files.
+_versions = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -38,23 +40,34 @@ class Stream:
 
 
 @dataclass(frozen=True)
+class Fingerprint:
+    mode: int
+    size: int
+    digest: bytes
+
+    @classmethod
+    def of(cls, mode: int, data: bytes) -> "Fingerprint":
+        return cls(mode, len(data), hashlib.sha256(data).digest())
+
+    def begins(self, data: bytes) -> bool:
+        """Whether `data` is this file, perhaps with more at its end."""
+        return stat.S_ISREG(self.mode) and self == self.of(self.mode, data[: self.size])
+
+
+ABSENT = Fingerprint.of(0, b"")
+
+
+@dataclass(frozen=True)
 class Copy:
     """A file or folder on its way to or from a container."""
 
     path: str  # Relative to the working folder on either side, unless it is a stream's absolute path.
-    mode: int = 0  # 0 if it has been deleted.
-    data: bytes = b""
-    version: int = 0  # From a container, the time at which it was read there.
-    origin: Origin | None = None
+    mode: int  # 0 if it has been deleted.
+    data: bytes
+    version: int  # From a container, the time at which it was read there.
+    origin: str  # Names the container's copy that it comes from, if any.
+    sent: Fingerprint  # What the driver sent. From a container, that is what its copy started as.
     stream: Stream | None = None
-
-
-@dataclass(frozen=True)
-class _Record:
-    version: int
-    content: int | None  # A hash, which shows the user's own edits. None for a log that has grown.
-    origin: Origin | None = None
-    read_at: int = 0
 
 
 def wanted_streams(kwargs: Mapping[str, Any], run_dir: str) -> Iterator[Stream]:
@@ -81,86 +94,103 @@ class DriverFiles:
     """The files that apps have delivered. Thread-safe."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._versions = itertools.count(1)
-        self._records: dict[Path, _Record] = {}
+        # Each file's version, its origin, and a fingerprint that shows the user's own edits.
+        self._records: dict[Path, tuple[int, str, Fingerprint]] = {}
+        # By origin, the last copy that came: when it was read, what it held, and what the file here became.
+        self._returned: dict[str, tuple[int, Fingerprint, Fingerprint]] = {}
         self._delivered_in: dict[Path, set[Path]] = defaultdict(set)  # At or below each path.
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[str]) -> list[Copy]:
         """What apps delivered at the paths that this one names, and its outputs, to which it may append."""
         keywords = (value for name, value in kwargs.items() if name not in _STREAMS)
         named = [*relative_paths((*args, *keywords, *kwargs.get("inputs", ()))), *outputs]
-        with self._lock:
+        with _lock:
             paths = {each for path in named for each in self._delivered_in.get(_absolute(path), ())}
             for path in map(_absolute, outputs):
                 if path.is_file():
-                    check_size([os.path.relpath(path)], path.stat().st_size)
+                    check_size(f"output {os.path.relpath(path)}", path.stat().st_size)
                 paths.update(each for each in (path, path.parent) if each.is_file() or each.is_dir())
             paths.difference_update(Path.cwd().parents)
             return [self._copy(path) for path in sorted(paths)]
 
-    def deliver(self, folder: Path, copies: Iterable[Copy]) -> None:
-        with self._lock:
-            unseen = [copy.path for copy in copies if self._deliver(_absolute(folder / copy.path), copy)]
-        if unseen:
-            log.warning(
-                "An app has replaced %d of your files without getting their latest contents, so if it "
-                "appended, those are lost: %s. To append to a file, name it in outputs, and run the apps "
-                "that do so one after another.",
-                len(unseen),
-                ", ".join(unseen[:5]),
-            )
+    def deliver(self, folder: Path, copies: Iterable[Copy], run_dir: str) -> None:
+        """Apply an app's changes to `folder`. Contents that it replaces unseen are kept under `run_dir`."""
+        with _lock:
+            keep_in = Path(run_dir, "replaced", str(next(_versions)))
+            kept = []
+            try:
+                for copy in copies:
+                    path = _absolute(folder / copy.path)
+                    name = path.relative_to(folder if path.is_relative_to(folder) else path.anchor)
+                    if self._deliver(path, copy, keep_in / name):
+                        kept.append(copy.path)
+                    for each in (path, *path.parents):
+                        self._delivered_in[each].add(path)
+            finally:
+                if kept:
+                    log.warning(
+                        "An app has replaced or deleted %d of your files without having their latest "
+                        "contents, which are kept in %s: %s.",
+                        len(kept),
+                        keep_in,
+                        ", ".join(kept[:5]),
+                    )
 
     def _copy(self, path: Path) -> Copy:
         mode, data = read(path)
-        record = self._records.get(path)
-        if not record or record.content != hash((mode, data)):
-            record = self._records[path] = _Record(next(self._versions), hash((mode, data)))
-        return Copy(os.path.relpath(path), mode, data, record.version, record.origin)
+        now = Fingerprint.of(mode, data)
+        if path not in self._records or self._records[path][-1] != now:
+            self._records[path] = next(_versions), "", now
+        return Copy(os.path.relpath(path), mode, data, *self._records[path])
 
-    def _deliver(self, path: Path, copy: Copy) -> bool:
-        """Says whether it replaced contents that the app did not have."""
-        record, content, origin, lost = self._records.get(path), None, None, False
+    def _deliver(self, path: Path, copy: Copy, keep_as: Path) -> bool:
+        """Says whether it had to keep the earlier contents."""
+        read_at, there, here = self._returned.get(copy.origin, (0, copy.sent, copy.sent))
         if stat.S_ISDIR(copy.mode):
             write(path, copy.mode, b"")
-        elif copy.stream and copy.stream.append:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                file.write(copy.data)
-        elif record and record.origin == copy.origin and record.read_at > copy.version:
+            return False
+        if copy.stream and copy.stream.append:
+            _append(path, copy.data)
+            self._returned[copy.origin] = read_at, ABSENT, ABSENT  # The whole of a log is never seen.
+            return False
+        if read_at > copy.version:
             return False  # Overtaken by a later copy from the same container.
+        old_mode, old = read(path)
+        seen = there.size == len(old) and there.begins(old)
+        appended = copy.mode and not copy.stream and there.begins(copy.data)
+        mode, data, keep = copy.mode, copy.data, False
+        if old_mode and not seen and appended and (here.begins(old) or len(data) == there.size):
+            _append(path, data[there.size :])
+            data = old + data[there.size :]
         else:
-            mode, (old_mode, old) = copy.mode, read(path)
-            assert copy.origin
-            related = record and (record.origin == copy.origin or record.version == copy.origin[1])
-            if not (record and related and record.content == hash((old_mode, old))):
-                if not mode:
-                    return False  # What the app deleted is not what is here.
-                if old_mode:
-                    mode = old_mode | mode & 0o111  # A private file stays private.
-                    lost = not copy.stream and not copy.data.startswith(old)
-            write(Path(os.path.realpath(path)) if mode else path, mode, copy.data)
-            content = hash((path.stat().st_mode if mode else 0, copy.data))
-            origin = copy.origin if mode == copy.mode else None  # Otherwise the container's is behind.
-        self._records[path] = _Record(next(self._versions), content, origin, copy.version)
-        for folder in (path, *path.parents):
-            self._delivered_in[folder].add(path)
-        return lost
+            if keep := bool(old) and not seen:
+                write(keep_as, stat.S_IFREG | 0o600, old)
+            if mode and old_mode and not (seen and old_mode == there.mode):
+                mode = old_mode | mode & 0o111  # A private file stays private.
+            write(Path(os.path.realpath(path)) if mode else path, mode, data)
+        there, here = Fingerprint.of(copy.mode, copy.data), Fingerprint.of(mode and path.stat().st_mode, data)
+        self._returned[copy.origin] = copy.version, there, here
+        self._records[path] = next(_versions), copy.origin if here == there else "", here
+        return keep
 
 
-def check_size(outputs: Sequence[str], size: int) -> None:
+def check_size(what: str, size: int) -> None:
     if size > MOST_BYTES:
         raise ReefError(
-            f"The app's outputs ({', '.join(outputs)}) take {format_size(size)}, and only "
-            f"{format_size(MOST_BYTES)} can travel with it. Have the app store them in Blob storage, or "
-            "give them absolute paths on a mount of the pool."
+            f"The app's {what} came to {format_size(size)}, and only {format_size(MOST_BYTES)} can travel "
+            "with it. Have the app store such data in Blob storage, or at an absolute path on a mount of "
+            "the pool."
         )
 
 
-def read(path: Path) -> tuple[int, bytes]:
+def read(path: Path, start: int = 0) -> tuple[int, bytes]:
     """Its mode and contents, as in a `Copy`."""
     try:
-        return path.stat().st_mode, path.read_bytes() if path.is_file() else b""
+        if not stat.S_ISREG(mode := path.stat().st_mode):
+            return mode, b""
+        with path.open("rb") as file:
+            file.seek(start)
+            return mode, file.read()
     except (FileNotFoundError, NotADirectoryError):
         return 0, b""
 
@@ -181,6 +211,12 @@ def write(path: Path, mode: int, data: bytes) -> None:
             part.unlink(missing_ok=True)
     elif not mode and path.is_file():
         path.unlink()
+
+
+def _append(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        file.write(data)
 
 
 def _absolute(path: str | Path) -> Path:

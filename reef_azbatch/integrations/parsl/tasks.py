@@ -92,7 +92,7 @@ def _has_module_globals(function: FunctionType) -> bool:
 
 def run(
     buffer: bytes, inputs: Sequence[Copy], outputs: Sequence[str], streams: Sequence[Stream]
-) -> tuple[bytes, list[Copy]]:
+) -> tuple[bytes, list[Copy], Exception | None]:
     """On the worker, in place of Parsl's `execute_task`."""
     try:
         function, args, kwargs = facade.unpack_apply_message(buffer)
@@ -101,7 +101,7 @@ def run(
     with AppFiles(outputs, streams) as files:
         files.prepare(inputs, kwargs)
         result = function(*args, **kwargs)
-        return dump(result), files.collect()
+        return dump(result), *files.collect()
 
 
 def load_result(data: bytes) -> Any:
