@@ -1,5 +1,7 @@
 import ast
+import re
 
+import pytest
 from driving import PROJECT
 
 import reef_azbatch
@@ -21,3 +23,16 @@ def test_integrations_import_only_public_names():
 
     assert {module.split(".")[1] for module in modules} <= {"integrations", "units"}
     assert set() < names <= set(reef_azbatch.__all__)
+
+
+@pytest.mark.parametrize(
+    ("framework", "private"),
+    [
+        ("dask", r"super\(\)\._[a-z]|\._(loop_runner|adaptive|log)\b|handle_stream|distributed\.protocol"),
+        ("parsl", r"_ready_managers|facade|remote_side_bash_executor|task_executor"),
+    ],
+)
+def test_one_module_holds_all_use_of_a_frameworks_private_hooks(framework, private):
+    paths = (PROJECT / "reef_azbatch/integrations" / framework).glob("*.py")
+
+    assert [path.name for path in paths if re.search(private, path.read_text())] == ["internals.py"]

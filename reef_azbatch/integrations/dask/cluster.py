@@ -8,30 +8,28 @@ import contextlib
 import inspect
 import logging
 import math
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import EllipsisType
 from typing import Any
 
 try:
     from distributed import Adaptive, Security
-    from distributed.core import Status, rpc
-    from distributed.deploy.cluster import Cluster
+    from distributed.core import Status
     from distributed.utils import NoOpAwaitable, format_dashboard_link, silence_logging_cmgr
     from tornado.ioloop import IOLoop
 except ModuleNotFoundError as error:
     raise ImportError(f"BatchCluster needs Dask ({error}). Install 'reef-azbatch[dask]'.") from error
 
 from reef_azbatch import BadInput, JobEnded, ResourceManager, Settings, SettingsError
+from reef_azbatch.integrations.dask.internals import BatchScheduler, LocalSchedulerCluster, patched_pickling
 from reef_azbatch.integrations.dask.launch import Launcher, for_dask, nanny_environment
-from reef_azbatch.integrations.dask.pickling import patched_pickling
-from reef_azbatch.integrations.dask.scheduler import BatchScheduler
 from reef_azbatch.integrations.dask.workers import CHECK_SECONDS, Workers
 from reef_azbatch.units import parse_count, parse_size
 
 log = logging.getLogger(__name__)
 
 
-class BatchCluster(Cluster):
+class BatchCluster(LocalSchedulerCluster):
     """A scheduler in this process, and a worker in each container of one Batch job. `close` ends the job.
 
     Args:
@@ -46,8 +44,6 @@ class BatchCluster(Cluster):
         silence_logs: The level below which Dask's own logs are not printed; None leaves them alone.
         asynchronous: Use it with `await` or `async with`, on the running loop.
     """
-
-    scheduler: BatchScheduler
 
     def __init__(
         self,
@@ -86,21 +82,8 @@ class BatchCluster(Cluster):
         self._size: dict[str, Any] = {"cores": cores, "memory": memory, "gpus": gpus}
         self._fleet_options = {"timeout": timeout, "max_failures": max_failures}
         self._silence_logs = silence_logs
-        self._undo = contextlib.AsyncExitStack()
-        self._starting: asyncio.Task[None] | None = None
-        self._closing: asyncio.Task[None] | None = None
         loop = loop or (IOLoop.current() if asynchronous else None)
-        super().__init__(asynchronous=asynchronous, loop=loop, name=name, quiet=True)
-        if not asynchronous:
-            self._loop_runner.start()
-            try:
-                self.sync(self._started)
-            except BaseException:
-                self.close()
-                raise
-
-    def __await__(self) -> Generator[Any, None, BatchCluster]:
-        return self._started().__await__()
+        super().__init__(asynchronous=asynchronous, loop=loop, name=name)
 
     @property
     def plan(self) -> set[str]:
@@ -153,14 +136,9 @@ class BatchCluster(Cluster):
         self._workers.failure = None
         return super().adapt(Adaptive, **options)
 
-    def close(self, timeout: float | None = None) -> Any:
-        """Stop the workers and the scheduler, and end the job. Closing twice is harmless."""
-        if self.asynchronous:
-            return super().close(timeout)
-        try:
-            return super().close(timeout)
-        finally:
-            self._loop_runner.stop()
+    def wait_for_workers(self, n_workers: int, timeout: float | None = None) -> Any:
+        """As Dask's, but it raises the reason if they will not come."""
+        return self.sync(self._wait_or_fail, n_workers, timeout)
 
     def _in_workers(self, jobs: object, cores: object, memory: object) -> list[float]:
         """How many workers each total that is given amounts to."""
@@ -191,22 +169,11 @@ class BatchCluster(Cluster):
         if self.status is not Status.running:
             raise BadInput("The BatchCluster has not started. Await it first, or use `async with`.")
 
-    async def _started(self) -> BatchCluster:
-        if self.status in (Status.created, Status.starting):
-            self._starting = self._starting or asyncio.create_task(self._start())
-            try:
-                await self._starting
-            except BaseException:
-                await self._close()
-                raise
-        return self
-
-    async def _start(self) -> None:
-        self.status = Status.starting
+    async def _open(self, undo: contextlib.AsyncExitStack) -> None:
         if self._silence_logs is not None:
-            self._undo.enter_context(silence_logging_cmgr(self._silence_logs))
-        self._undo.enter_context(patched_pickling())
-        manager = await self._undo.enter_async_context(self.manager)
+            undo.enter_context(silence_logging_cmgr(self._silence_logs))
+        undo.enter_context(patched_pickling())
+        manager = await undo.enter_async_context(self.manager)
         manager.capacity(**self._size)  # Refuses a size that no node could hold.
         if manager.settings.pool_id and not manager.network.inter_node:
             raise SettingsError(
@@ -221,41 +188,17 @@ class BatchCluster(Cluster):
             security=self.security,
             **self._scheduler_options,
         )
-        self._undo.push_async_callback(self.scheduler.close)
+        undo.push_async_callback(self.scheduler.close)
         await self.scheduler
         self._workers = Workers(
             manager, self.scheduler, self._launcher, self._report, **self._size, **self._fleet_options
         )
-        self._undo.push_async_callback(self._workers.close)
-        self.scheduler_comm = rpc(
-            self.scheduler.address, connection_args=self.security.get_connection_args("client")
-        )
-        await super()._start()
+        undo.push_async_callback(self._workers.close)
         self._workers.scale(self._initial)
-        # It can close by itself, as after its `idle_timeout`, and then the job must not go on.
-        watch = asyncio.create_task(self.scheduler.finished())
-        watch.add_done_callback(lambda _: watch.cancelled() or self._begin_closing())
-        self._undo.callback(watch.cancel)
 
-    async def _close(self) -> None:
-        await asyncio.shield(self._begin_closing())
-
-    def _begin_closing(self) -> asyncio.Task[None]:
-        self._closing = self._closing or asyncio.create_task(self._shut_down())
-        return self._closing
-
-    async def _shut_down(self) -> None:
-        if self._starting and self._starting.cancel():
-            await asyncio.wait([self._starting])
-        try:
-            async with self._undo:
-                await super()._close()
-                self.status = Status.closing  # Until the job has ended.
-        finally:
-            self.status = Status.closed
-
-    async def _wait_for_workers(self, n_workers: int = 0, timeout: float | None = None) -> None:
-        waiting = asyncio.create_task(super()._wait_for_workers(n_workers, timeout))
+    async def _wait_or_fail(self, n_workers: int, timeout: float | None) -> None:
+        wait: Any = super().wait_for_workers  # On the loop it returns a coroutine.
+        waiting = asyncio.create_task(wait(n_workers, timeout))
         overdue = self._workers.overdue
         try:
             while not waiting.done():
@@ -272,9 +215,7 @@ class BatchCluster(Cluster):
 
     def _report(self, level: int, message: str) -> None:
         log.log(level, "%s", message)
-        self._log(message)
-        if self._workers.failure and self._adaptive:
-            self._adaptive.stop(reason="no more workers will come")  # Or it would pay to fail again.
+        self._note(message, failed=bool(self._workers.failure))
 
 
 def _check_count(count: object) -> int:

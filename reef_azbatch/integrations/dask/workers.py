@@ -29,15 +29,14 @@ from reef_azbatch import (
     ResourceManager,
     Waiting,
 )
+from reef_azbatch.integrations import EVICTION_MARGIN_SECONDS
+from reef_azbatch.integrations.dask.internals import BatchScheduler
 from reef_azbatch.integrations.dask.launch import Launcher
 from reef_azbatch.integrations.dask.node import CLOSED
-from reef_azbatch.integrations.dask.scheduler import BatchScheduler
 
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 0.25
-# How long after its announced time an eviction is taken to have been called off.
-EVICTION_MARGIN_SECONDS = 30.0
 # A worker that closes unasked has probably lost its link. Past this many in a row, each is taken for a crash.
 MOST_CLOSINGS = 5
 STABLE_SECONDS = 300.0
@@ -72,13 +71,11 @@ class Workers:
             **fleet_options,
         )
         self._should_restart = False  # About the `Exited` that the fleet is being shown.
-        self._running: dict[Container, Process] = {}
         self._sent_away: set[Container] = set()
         self._closings: Counter[Container] = Counter()
         self._counted: dict[str, set[Key]] = {}  # By lost node, the tasks that its loss has counted against.
         self._tasks: set[asyncio.Task[None]] = set()
-        self._spawn(self._fail_waiting_tasks())
-        self._spawn(self._warn_of_pauses())
+        self._spawn(self._watch())
 
     @property
     def names(self) -> set[str]:
@@ -119,7 +116,7 @@ class Workers:
         return (2, len(worker.processing), worker.nbytes) if worker else (container.allocated,)
 
     def _launch(self, container: Container) -> Process:
-        process = self._running[container] = self._launcher.launch(container, self._exposed.address)
+        process = self._launcher.launch(container, self._exposed.address)
         self._scheduler.supervised[container.id] = partial(self._on_sent_away, process)
         return process
 
@@ -154,11 +151,9 @@ class Workers:
                 self._closings.pop(container, None)
                 if cause is Cause.JOB_ENDED and not self.failure:
                     self._fail(JobEnded(event.message))
-                if cause is Cause.NODE_LOST:  # A task can do that, as by filling the disk.
-                    counted = self._counted.setdefault(container.node.id, set())
-                    await self._settle(container, crashed=True, counted=counted)
-                else:
-                    await self._settle(container, crashed=cause is Cause.SHIM_DIED)
+                broke = cause is Cause.NODE_LOST  # A task can do that, as by filling the disk.
+                counted = self._counted.setdefault(container.node.id, set()) if broke else None
+                await self._settle(container, crashed=broke or cause is Cause.SHIM_DIED, counted=counted)
             case Released(container=container):
                 self._closings.pop(container, None)
                 await self._settle(container, crashed=False)
@@ -175,7 +170,6 @@ class Workers:
         return self._closings[container] > MOST_CLOSINGS
 
     async def _settle(self, container: Container, *, crashed: bool, counted: set[Key] | None = None) -> bool:
-        self._running.pop(container, None)
         had_tasks = await self._scheduler.settle(container.id, crashed=crashed, counted=counted)
         self._sent_away.discard(container)
         return had_tasks
@@ -193,8 +187,8 @@ class Workers:
         deadline = clock() + seconds_left + EVICTION_MARGIN_SECONDS
         while clock() < deadline:
             worker = scheduler.worker_named(container.id)
-            if worker is None and container in self._running:
-                self._running[container].stop()
+            if worker is None and (send_away := scheduler.supervised.get(container.id)):
+                send_away(False)
             # With nowhere to put its results it works on, in case a replacement comes in time.
             elif worker and (not worker.has_what or scheduler.running - {worker}):
                 await self._retire([container])
@@ -207,17 +201,13 @@ class Workers:
         except KeyError:  # Dask's way of saying that one of them died meanwhile.
             log.debug("A worker left while it was retiring.", exc_info=True)
 
-    async def _fail_waiting_tasks(self) -> None:
-        while True:
-            if self.failure and not self._scheduler.running:
-                self._scheduler.fail_waiting(self.failure)
-            await asyncio.sleep(CHECK_SECONDS)
-
-    async def _warn_of_pauses(self) -> None:
-        """Dask reports a pause only in the workers' own logs."""
+    async def _watch(self) -> None:
         checks = 0
         while True:
             await asyncio.sleep(CHECK_SECONDS)
+            if self.failure and not self._scheduler.running:
+                self._scheduler.fail_waiting(self.failure)
+            # Dask reports a pause only in the workers' own logs.
             workers = self._scheduler.workers.values()
             checks = checks + 1 if workers and all(each.status is Status.paused for each in workers) else 0
             if checks == round(QUIET_PAUSE_SECONDS / CHECK_SECONDS):

@@ -12,7 +12,8 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NoReturn
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
 
 try:
     import joblib
@@ -24,16 +25,13 @@ from reef_azbatch import BadInput, Call, Settings
 from reef_azbatch.integrations.joblib.batches import Packer
 from reef_azbatch.integrations.joblib.workers import Workers
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
 __all__ = ["BatchBackend", "register"]
 
 NAME = "azbatch"
 _OPTIONS = {"settings", "cores", "memory", "gpus", "files", "env", "retries", "idle_timeout"}
 
 
-class BatchBackend(ParallelBackendBase):  # type: ignore[misc]
+class BatchBackend(ParallelBackendBase, AbstractContextManager["BatchBackend"]):  # type: ignore[misc]
     """Give these arguments to `parallel_config(backend="azbatch", ...)`. Its loops share one job.
 
     Args:
@@ -66,9 +64,6 @@ class BatchBackend(ParallelBackendBase):  # type: ignore[misc]
         )
         # At exit the executor ends the job by itself.
         weakref.finalize(self, self._workers.disown).atexit = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

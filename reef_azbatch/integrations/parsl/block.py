@@ -12,7 +12,6 @@ from parsl.jobs.states import JobState, JobStatus
 from reef_azbatch import (
     AllocationFailed,
     AllocationTimeout,
-    Container,
     Event,
     Exited,
     Fleet,
@@ -21,7 +20,6 @@ from reef_azbatch import (
     Output,
     Process,
     ResourceManager,
-    Started,
 )
 
 log = logging.getLogger(__name__)
@@ -49,12 +47,11 @@ class Block:
             Path(path).touch()
         self._size = size
         self._others_run = others_run
-        self._running: set[Container] = set()
-        self._exit_code: int | None = None
         self._end: tuple[JobState, str] | None = None
         self._lock = lock
         self._on_provider_event = on_event
         self._last = JobState.FAILED, "The job has ended."  # How it ends if its fleet is empty now.
+        self._exit_code: int | None = None
         start = partial(launch, on_output=self._write)
         self.fleet = Fleet(
             manager, size, start=start, on_event=self._on_event, on_failure=self._on_failure, **options
@@ -62,7 +59,7 @@ class Block:
 
     @property
     def running(self) -> bool:
-        return bool(self._running) and not self._end
+        return bool(self.fleet.containers)
 
     def status(self, waiting: str | None) -> JobStatus:
         """A new object each time, since Parsl changes it."""
@@ -72,7 +69,7 @@ class Block:
             state, message = self._end
             paths = self._paths.get("stdout"), self._paths.get("stderr")
             return JobStatus(state, message, self._exit_code, *paths)
-        return JobStatus(JobState.RUNNING) if self._running else JobStatus(JobState.PENDING, waiting)
+        return JobStatus(JobState.RUNNING) if self.running else JobStatus(JobState.PENDING, waiting)
 
     def end(self, state: JobState, message: str) -> None:
         """Only the first ending counts."""
@@ -86,23 +83,14 @@ class Block:
             if self._end:
                 return
             match event:
-                case Started(container=container):
-                    self._running.add(container)
-                case Exited(container=container):
-                    self._note_end(
-                        container, JobState.COMPLETED, f"The worker pool {event.message}.", event.exit_code
-                    )
+                case Exited(container=container, exit_code=code):
+                    self._last = JobState.COMPLETED, f"The worker pool {event.message}."
+                    self._exit_code = code
                     if not event.ok:
                         news = f"{event.message}.\n{event.stderr_tail}".strip()
                         log.warning("The worker pool in container %s %s", container.id, news)
-                case Lost(container=container, message=why) | LaunchFailed(container=container, error=why):
-                    self._note_end(container, JobState.FAILED, str(why))
-                case AllocationFailed(container=container, error=why):
-                    self._note_end(container, JobState.FAILED, str(why))
-
-    def _note_end(self, container: Container, state: JobState, message: str, code: int | None = None) -> None:
-        self._running.discard(container)
-        self._last, self._exit_code = (state, message), code
+                case Lost(message=why) | LaunchFailed(error=why) | AllocationFailed(error=why):
+                    self._last, self._exit_code = (JobState.FAILED, str(why)), None
 
     def _on_failure(self, error: Exception) -> None:
         with self._lock:

@@ -14,13 +14,11 @@ try:
     from parsl.executors import HighThroughputExecutor
     from parsl.executors.high_throughput.errors import ManagerLost
     from parsl.executors.high_throughput.executor import DEFAULT_LAUNCH_CMD, HTEXFuture
-    from parsl.serialize.errors import SerializationError
-    from parsl.serialize.facade import pack_buffers
 except ImportError as error:
     raise ImportError("The Parsl provider needs Parsl. Install 'reef-azbatch[parsl]'.") from error
 
 from reef_azbatch import BadInput
-from reef_azbatch.integrations.parsl import files, interchange, tasks
+from reef_azbatch.integrations.parsl import files, internals
 from reef_azbatch.integrations.parsl.provider import BatchProvider, give_up_on_failing_blocks
 from reef_azbatch.work.retry import Failures, RetryPolicy, blame_for
 
@@ -55,7 +53,7 @@ class BatchExecutor(HighThroughputExecutor):
             quoted = quoted.replace(path, f'"{path}"')
         defaults: dict[str, Any] = {
             "launch_cmd": quoted,
-            "interchange_launch_cmd": [sys.executable, "-m", interchange.__name__],
+            "interchange_launch_cmd": [sys.executable, "-m", internals.__name__],
             "block_error_handler": give_up_on_failing_blocks,
         }
         # Without an address Parsl asks public hosts for one. The real one is known once there is a job.
@@ -70,7 +68,7 @@ class BatchExecutor(HighThroughputExecutor):
         try:
             self.address = self._batch.address
             self.all_addresses = {self.address}
-            self._batch.notices = Path(self.logdir, interchange.NOTICES).resolve()
+            self._batch.notices = Path(self.logdir, internals.NOTICES).resolve()
             self._batch.notices.mkdir(parents=True, exist_ok=True)
             super().start()  # type: ignore[no-untyped-call]
         except BaseException:
@@ -87,53 +85,40 @@ class BatchExecutor(HighThroughputExecutor):
         self, func: Callable[..., Any], resource_specification: dict[str, Any], *args: Any, **kwargs: Any
     ) -> HTEXFuture:
         self.validate_resource_spec(resource_specification)
-        try:
-            parts = [tasks.dump_function(func), tasks.dump(args), tasks.dump(kwargs)]
-        except TypeError as error:
-            raise SerializationError(func.__name__) from error
-        outputs = files.relative_paths(kwargs.get("outputs", ()))
-        is_bash = b"remote_side_bash_executor" in parts[0]  # Under however many wrappers.
-        streams = list(files.wanted_streams(kwargs, self.run_dir)) if is_bash else []
-        inputs = self._files.read(args, kwargs, outputs)
-        context: dict[str, Any] = {
-            "task_executor": {"f": f"{tasks.__name__}.run", "a": (inputs, outputs, streams)}
-        }
+        context, buffer = internals.pack(func, args, kwargs, self._files, self.run_dir)
         if resource_specification:
             context["resource_spec"] = resource_specification
-        send = partial(self.submit_payload, context, pack_buffers(parts))
-        attempt = send()
-        future = HTEXFuture(attempt.parsl_executor_task_id)
-        self._follow(attempt, future, send, Path.cwd(), Failures())
+
+        def send() -> HTEXFuture:
+            with self._sending:  # Lost tasks are sent again from the thread that receives results.
+                return self.submit_payload(context, buffer)
+
+        first = send()
+        future = HTEXFuture(first.parsl_executor_task_id)
+        first.add_done_callback(partial(self._settle, future, send, Path.cwd(), Failures()))
         return future
 
-    def submit_payload(self, context: dict[str, Any], buffer: bytes) -> HTEXFuture:
-        with self._sending:  # Lost tasks are sent again from the thread that receives results.
-            return super().submit_payload(context, buffer)
-
-    def _follow(
+    def _settle(
         self,
-        attempt: Future[Any],
-        future: Future[Any],
-        send: Callable[[], Future[Any]],
+        future: HTEXFuture,
+        send: Callable[[], HTEXFuture],
         folder: Path,
-        failures: Failures,
+        before: Failures,
+        attempt: Future[Any],
     ) -> None:
-        def settle(attempt: Future[Any]) -> None:
-            error = attempt.exception()
-            cause = self._batch.loss_of(error.manager_id.decode()) if isinstance(error, ManagerLost) else None
-            now = failures.after(blame_for(cause, evicted=False)) if cause else failures
-            try:
-                if cause and cause.by_platform and _POLICY.allows(now):
-                    self._follow(send(), future, send, folder, now)
-                    return
-                data, copies, too_large = attempt.result()
-                self._files.deliver(folder, copies, self.run_dir)
-                if too_large:
-                    raise too_large
-                result = tasks.load_result(data)
-            except Exception as failure:
-                future.set_exception(failure)
-            else:
-                future.set_result(result)
-
-        attempt.add_done_callback(settle)
+        error = attempt.exception()
+        cause = self._batch.loss_of(error.manager_id.decode()) if isinstance(error, ManagerLost) else None
+        failures = before.after(blame_for(cause, evicted=False)) if cause else before
+        try:
+            if cause and cause.by_platform and _POLICY.allows(failures):
+                send().add_done_callback(partial(self._settle, future, send, folder, failures))
+                return
+            data, copies, too_large = attempt.result()
+            self._files.deliver(folder, copies, self.run_dir)
+            if too_large:
+                raise too_large
+            result = internals.load_result(data)
+        except Exception as failure:
+            future.set_exception(failure)
+        else:
+            future.set_result(result)

@@ -34,8 +34,9 @@ from reef_azbatch import (
     TimerFired,
     Waiting,
 )
+from reef_azbatch.integrations import EVICTION_MARGIN_SECONDS
 from reef_azbatch.integrations.parsl.block import Block
-from reef_azbatch.integrations.parsl.interchange import GONE, JOINED, LEAVING
+from reef_azbatch.integrations.parsl.internals import GONE, JOINED, LEAVING
 from reef_azbatch.integrations.parsl.worker import COMMAND, WorkerCommand
 from reef_azbatch.integrations.pinning import with_own_version
 from reef_azbatch.units import GIB, parse_count, parse_size
@@ -43,8 +44,6 @@ from reef_azbatch.units import GIB, parse_count, parse_size
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 0.5
-# How long after its announced time an eviction is taken to have been called off.
-EVICTION_MARGIN_SECONDS = 30.0
 
 
 def give_up_on_failing_blocks(executor: BlockProviderExecutor, status: dict[str, JobStatus]) -> None:

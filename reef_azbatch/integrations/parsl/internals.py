@@ -1,28 +1,38 @@
-"""How `BatchExecutor` carries a task to a worker, and its result back.
+"""Everything that depends on Parsl's internals, and so is to be checked against each new version of Parsl.
 
-It is Parsl's own format, with three differences. A function is pickled again when its closure or defaults
-may have changed. Global random generators and exceptions are pickled as under an `Executor`. And a result is
-unpickled apart from Parsl's message, because one that fails to load there ends the thread that receives them.
+Tasks travel in Parsl's own format, with three differences. A function is pickled again when its closure or
+defaults may have changed. Global random generators and exceptions are pickled as under an `Executor`. And a
+result is unpickled apart from Parsl's message, because one that fails to load there ends the thread that
+receives them. Run as a program, this module is the interchange.
 """
 
 import contextlib
 import io
+import os
+import pickle
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import dill  # type: ignore[import-untyped]
 from parsl.app.errors import RemoteExceptionWrapper
+from parsl.executors.high_throughput.interchange import Interchange
 from parsl.serialize import deserialize, facade, serialize
-from parsl.serialize.errors import DeserializationError
+from parsl.serialize.errors import DeserializationError, SerializationError
 
-from reef_azbatch.integrations.parsl.files import Copy, Stream
+from reef_azbatch.integrations.parsl.files import Copy, DriverFiles, Stream, relative_paths, wanted_streams
 from reef_azbatch.integrations.parsl.node_files import AppFiles
 from reef_azbatch.integrations.unpickling import explain
 from reef_azbatch.protocol.exceptions import reduce_exception
 from reef_azbatch.protocol.generators import reduce_generator
+
+NOTICES = "notices"
+JOINED, LEAVING, GONE = ".joined", ".leaving", ".gone"
+LOOK_SECONDS = 0.2
 
 
 def _reduce(value: object) -> Any:
@@ -90,6 +100,25 @@ def _has_module_globals(function: FunctionType) -> bool:
     return function.__globals__ is getattr(module, "__dict__", None)
 
 
+def pack(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    files: DriverFiles,
+    run_dir: str,
+) -> tuple[dict[str, Any], bytes]:
+    """The context and the buffer for `submit_payload`. The task's result is that of `run`."""
+    try:
+        parts = [dump_function(function), dump(args), dump(kwargs)]
+    except TypeError as error:
+        raise SerializationError(function.__name__) from error
+    outputs = relative_paths(kwargs.get("outputs", ()))
+    is_bash = b"remote_side_bash_executor" in parts[0]  # Under however many wrappers.
+    streams = list(wanted_streams(kwargs, run_dir)) if is_bash else []
+    arguments = files.read(args, kwargs, outputs), outputs, streams
+    return {"task_executor": {"f": f"{__name__}.run", "a": arguments}}, facade.pack_buffers(parts)
+
+
 def run(
     buffer: bytes, inputs: Sequence[Copy], outputs: Sequence[str], streams: Sequence[Stream]
 ) -> tuple[bytes, list[Copy], Exception | None]:
@@ -117,3 +146,46 @@ def load_result(data: bytes) -> Any:
         with contextlib.suppress(AttributeError, TypeError):
             result.e_value.__class__ = getattr(sys.modules["__main__"], kind.__name__)
     return result
+
+
+class _Interchange(Interchange):
+    """It also hears from the provider that a worker pool is leaving or gone.
+
+    By itself it learns of a loss after two minutes without a heartbeat, and has no command for being told.
+    So the provider leaves an empty file for each such pool in a folder beside the interchange's log. The
+    interchange leaves one there for each pool that has joined.
+    """
+
+    _looked_at = 0.0
+    _driver = os.getppid()
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._joined: set[bytes] = set()
+        self._leaving: set[bytes] = set()
+
+    def expire_bad_managers(self, interesting_managers: set[bytes], *args: Any, **kwargs: Any) -> None:
+        if (now := time.monotonic()) - self._looked_at >= LOOK_SECONDS:
+            self._looked_at = now
+            if os.getppid() != self._driver:
+                os._exit(0)  # The program ended without cleaning up, and nobody else would end this.
+            for pool, record in self._ready_managers.items():
+                notice = os.path.join(self.logdir, NOTICES, pool.decode())
+                if pool not in self._joined:
+                    self._joined.add(pool)
+                    with contextlib.suppress(OSError):
+                        Path(notice + JOINED).touch()
+                if os.path.exists(notice + GONE):
+                    record["last_heartbeat"] = 0.0
+                elif os.path.exists(notice + LEAVING):
+                    record["active"] = False
+                    self._leaving.add(pool)
+                elif pool in self._leaving:  # The eviction was called off.
+                    record["active"] = True
+                    self._leaving.remove(pool)
+                    interesting_managers.add(pool)
+        super().expire_bad_managers(interesting_managers, *args, **kwargs)
+
+
+if __name__ == "__main__":
+    _Interchange(**pickle.load(sys.stdin.buffer)).start()
