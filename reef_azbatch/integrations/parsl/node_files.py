@@ -115,13 +115,18 @@ class AppFiles(contextlib.ExitStack):
         path, notes = self._folder / copy.path, _Notes.load(copy.path)
         if path.exists() and (copy.version <= notes.version or copy.origin == notes.origin):
             return  # The copy here is the same, or newer.
-        for app in _private("running").glob("*") if path.is_file() else ():
+        if stat.S_ISREG(copy.mode) and not os.path.lexists(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()  # So that an app that creates it just now writes to a file that gets linked.
+        is_file = path.is_file()
+        for app in _private("running").glob("*") if is_file else ():
             replace(notes, replaced=True).save()
             try:
                 os.link(path.resolve(), app / notes.origin)
             except OSError:  # It is on another file system.
                 shutil.copy2(path, app / notes.origin)
-        write(path, copy.mode, copy.data)
+        if copy.mode or is_file:
+            write(path, copy.mode, copy.data)
         _Notes(copy.path, max(copy.version, notes.version), copy.sent, len(copy.data)).save()
 
     def _remove_links(self) -> None:
@@ -139,9 +144,11 @@ class AppFiles(contextlib.ExitStack):
         before, after = self._before, self._scan()
         for notes in sorted(map(_Notes.load, os.listdir(self._own)), key=lambda each: each.version):
             file = self._own / notes.origin
-            # Making the link has changed the last part of its stamp.
-            changed = (_stamp(file) or [])[:-1] != before.get(notes.path, [])[:-1]
-            if changed and (notes.path in before or notes.path in after) and self._is_news(file, notes):
+            if notes.path in before:  # Making the link has changed the last part of its stamp.
+                changed = (_stamp(file) or [])[:-1] != before[notes.path][:-1]
+            else:
+                changed = notes.path in after and _size(file) > 0
+            if changed and self._is_news(file, notes):
                 yield file, notes
         for path in sorted(path for path in {*before, *after} if after.get(path) != before.get(path)):
             file, notes = self._sources.get(path, self._folder / path), _Notes.load(path)
