@@ -99,7 +99,8 @@ class OwnModules:
 
 def find_source(name: str) -> Source | None:
     """Installed packages are left to `requirements`, which also brings their data and compiled parts."""
-    return _read(_find(name)) if all(map(str.isidentifier, name.split("."))) else None
+    parts = name.split(".")
+    return _read(_find(name)) if parts[0] not in NEVER_SENT and all(map(str.isidentifier, parts)) else None
 
 
 def _spec_of(module: Any) -> ModuleSpec | None:

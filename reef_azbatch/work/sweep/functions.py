@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from reef_azbatch.environment.local_files import Members
 from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol.by_value import Pickler, is_definition
 from reef_azbatch.protocol.calls import PICKLE_PROTOCOL
@@ -29,7 +30,7 @@ class _NotingPickler(Pickler):
         return super().reducer_override(value)
 
 
-def pack(fn: Callable[[Any], Any], inputs: Iterable[Any], folder: Path) -> tuple[ItemList, dict[str, Path]]:
+def pack(fn: Callable[[Any], Any], inputs: Iterable[Any], folder: Path) -> tuple[ItemList, Members]:
     """The items, which are short reprs of the inputs, and the files for the driver by their names there."""
     if not callable(fn):
         raise BadInput(f"fn must be a function of one argument, not {type(fn).__name__}.")

@@ -5,6 +5,7 @@ Import statements are certain. What is imported by name, or by a pickle that the
 
 import contextlib
 import dis
+import functools
 import importlib.util
 import itertools
 import logging
@@ -17,10 +18,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
+from reef_azbatch.environment.local_files import Members
 from reef_azbatch.storage.folder_contents import Walker
 from reef_azbatch.storage.git_ignore import GitIgnore
 from reef_azbatch.work.snapshots.code_names import with_inner
-from reef_azbatch.work.snapshots.own_modules import NEVER_SENT, find_source
+from reef_azbatch.work.snapshots.own_modules import NEVER_SENT, OwnModules, find_source
 
 log = logging.getLogger(__name__)
 
@@ -39,14 +41,16 @@ Aliases = Mapping[str, set[str]]  # What a global stands for: "get" may be {"imp
 
 class NeededModules:
     def __init__(self) -> None:
+        from reef_azbatch.storage.git_ignore import GitIgnore  # A node lacks pathspec.
+
         self._pending: set[str] = set()
         self._seen: set[str] = set()
         self._read: set[CodeType] = set()
-        self._files: dict[str, Path] = {}
+        self._files: Members = {}
         self._packages: set[str] = set()
         self._guesses: set[str] = set()
         self._ignored: set[str] = set()
-        self._patterns: dict[Path, GitIgnore] = {}
+        self._patterns_in = functools.cache(GitIgnore.of_named)
         self._imports_by_name = self._loads_pickles = self._guessing = False
         self._script = getattr(sys.modules.get("__main__"), "__dict__", {})
         self._script_aliases = {name: _names_of(value) for name, value in list(self._script.items())}
@@ -62,11 +66,13 @@ class NeededModules:
         elif isinstance(name := getattr(value, "__module__", None), str):
             self._pending.add(name)
 
-    def files(self) -> dict[str, Path]:
+    def files(self) -> Members:
         """Source files, by their paths under a folder of `sys.path`."""
-        imported = {name for name in list(sys.modules) if name.isidentifier()}
+        own = OwnModules()
+        own.update()
+        imported = own.imported.keys()
         # An installed package that imports one of these would get the unpatched copy without a word.
-        for name in imported | _beside_the_script():
+        for name in filter(str.isidentifier, imported | _beside_the_script()):
             if (name in imported and name in sys.stdlib_module_names) or _is_also_installed(name):
                 self._add_whole(name)
         self._follow()
@@ -77,7 +83,7 @@ class NeededModules:
         while count < (count := len(self._seen)):  # A guessed module may give cause for more.
             self._pending |= self._guesses
             if self._imports_by_name or self._loads_pickles:
-                self._pending |= imported
+                self._pending.update(imported)
             for name in self._packages - whole if self._imports_by_name else ():
                 whole.add(name)
                 self._add_whole(name)
@@ -99,9 +105,8 @@ class NeededModules:
     def _follow(self) -> None:
         while self._pending:
             parts = self._pending.pop().split(".")
-            if parts[0] not in NEVER_SENT:
-                for count in range(1, len(parts) + 1):
-                    self._add(".".join(parts[:count]))
+            for count in range(1, len(parts) + 1):
+                self._add(".".join(parts[:count]))
 
     def _add(self, name: str) -> None:
         if name in self._seen:
@@ -129,12 +134,10 @@ class NeededModules:
 
     def _is_ignored(self, path: Path, depth: int) -> bool:
         top = path.parents[min(depth, len(path.parents) - 1)]
-        if top not in self._patterns:
-            self._patterns[top] = GitIgnore.of_named(top)
-        return self._patterns[top].ignores_below(top, path.relative_to(top).as_posix())
+        return self._patterns_in(top).ignores_below(top, path.relative_to(top).as_posix())
 
     def _add_whole(self, name: str) -> None:
-        if name in NEVER_SENT or not find_source(name):
+        if not find_source(name):
             return
         self._pending.add(name)
         spec = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)

@@ -133,3 +133,9 @@ def test_a_package_that_is_named_in_modules_is_not_hidden_by_a_part_of_it():
 
     with tarfile.open(fileobj=io.BytesIO(packed.getvalue())) as tar:
         assert tar.getnames() == ["modules/pkg/a.py", "modules/pkg/b.py", "neighbours/c.py"]
+
+
+def test_loading_a_pickle_sends_the_submodules_that_the_script_imported():
+    code = "import pickle, plugins.one\ndef f(x): return pickle.load(x)"
+
+    assert sent_for(code, "script") == {*IMPORTED, "plugins/__init__.py", "plugins/one.py"}
