@@ -105,7 +105,7 @@ def map_command(
             from reef_azbatch.work.sweep import submissions
 
             settings = persistent_settings(settings, runs_work=True)
-            announce(submissions.start(settings, plan, item_list, files, send_keys=send_keys))
+            announce(submissions.start(settings, plan, item_list, files, {}, send_keys=send_keys))
         else:
             code = map_run.run(
                 settings,

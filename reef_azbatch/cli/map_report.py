@@ -18,7 +18,7 @@ from reef_azbatch.errors import ReefError
 from reef_azbatch.units import MIB, counted
 from reef_azbatch.work.sweep.folder import CannotSave
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
-from reef_azbatch.work.sweep.own_files import STDOUT
+from reef_azbatch.work.sweep.own_output import STDOUT
 from reef_azbatch.work.sweep.printed import Printed
 from reef_azbatch.work.sweep.recorder import Outcome
 

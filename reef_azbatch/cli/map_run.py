@@ -23,7 +23,7 @@ from reef_azbatch.work.sweep.command_runner import CommandRunner, container_coun
 from reef_azbatch.work.sweep.description import Description, describe, describe_program
 from reef_azbatch.work.sweep.folder import ITEMS, CannotSave, ResultsFolder, saving
 from reef_azbatch.work.sweep.items import LIMITS, ItemList, matching_files, read_lines, unreadable
-from reef_azbatch.work.sweep.own_files import OwnOutput
+from reef_azbatch.work.sweep.own_output import without_own_output
 from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.printed import Printed
 from reef_azbatch.work.sweep.recorder import Recorder
@@ -75,10 +75,10 @@ def run(
     keep_order: bool,
 ) -> int:
     """Resumes `earlier`, if there is one. Returns the code to exit with."""
-    pieces = scan(files, skip=skip)
     program = describe_program(settings, skip)
+    pieces = scan(files, skip=skip)
     description = describe(plan, items, pieces, program=program, salt=earlier.salt if earlier else None)
-    scanned = Scanned(tuple(OwnOutput().left_out_of(pieces)))
+    scanned = Scanned(tuple(without_own_output(pieces)))
     with ResultsFolder(path) as folder:
         # Outputs arrive out of sight, and stay there until their item is whole.
         manager = ResourceManager(settings.replace(results_dir=folder.work), files=scanned, env=plan.env)

@@ -79,6 +79,7 @@ class Pack:
 @dataclass(frozen=True)
 class Snapshot:
     tar: bytes = field(repr=False)
+    entries: tuple[Entry, ...] = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,17 @@ def scan(files: Files | Scanned, *, skip: Path, times: bool = False) -> tuple[Pi
         raise BadInput(
             f"Cannot ship {error.filename}: {error.strerror}. Check the path, and the current folder."
         ) from None
+
+
+def local_entries(pieces: Iterable[Piece]) -> Iterator[Entry]:
+    """The files and folders on this machine, however they are packed."""
+    for piece in pieces:
+        if isinstance(piece, LoneFile):
+            yield piece.entry
+        elif isinstance(piece, Pack):
+            yield from piece.entries
+        elif isinstance(piece, Snapshot):  # What a folder holds may come and go.
+            yield from (entry for entry in piece.entries if entry.source.exists())
 
 
 def _destinations(files: Files) -> Iterator[tuple[str, Path | BlobUrl]]:
@@ -227,7 +239,7 @@ def _pieces(groups: list[list[Entry]], times: bool) -> Iterator[LocalPiece]:
 def _snapshot(entries: list[Entry], times: bool, *, missing_ok: bool) -> Snapshot:
     tar = io.BytesIO()
     archive.pack([(entry.name, entry.source) for entry in entries], tar, missing_ok=missing_ok, times=times)
-    return Snapshot(tar.getvalue())
+    return Snapshot(tar.getvalue(), tuple(entries))
 
 
 def _in_packs(entries: list[Entry]) -> Iterator[tuple[Entry, ...]]:

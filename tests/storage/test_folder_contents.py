@@ -15,9 +15,8 @@ from reef_azbatch import BadInput, Settings
 from reef_azbatch.environment.local_files import module_members
 from reef_azbatch.environment.requirements import gather
 from reef_azbatch.storage import folder_contents
-from reef_azbatch.storage.file_scan import scan
+from reef_azbatch.storage.file_scan import local_entries, scan
 from reef_azbatch.storage.folder_contents import Walker, is_left_out
-from reef_azbatch.work.sweep import shipped
 
 KEYS = "access-key = 'a2V5'\nvm_size = 'Standard_D2s_v3'\n"
 STAYS = {
@@ -58,7 +57,7 @@ def write(files, folder="."):
 
 
 def names(files, results="reef-results"):
-    return set(shipped.checksums(shipped.members(scan(files, skip=Path(results)))))
+    return {entry.name for entry in local_entries(scan(files, skip=Path(results))) if not entry.is_folder}
 
 
 def in_modules(*items):

@@ -1,7 +1,6 @@
 """Describes a sweep by checksums of its files, its variables and what its command runs on."""
 
 import hashlib
-import itertools
 import os
 import re
 import secrets
@@ -10,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reef_azbatch.environment.local_files import module_members
+from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol.redaction import redact
 from reef_azbatch.settings import Settings
-from reef_azbatch.storage.file_scan import Piece
-from reef_azbatch.work.sweep import shipped
+from reef_azbatch.storage.file_scan import Piece, Remote, local_entries
 from reef_azbatch.work.sweep.items import ItemList
-from reef_azbatch.work.sweep.own_files import OwnOutput
+from reef_azbatch.work.sweep.own_output import is_own_output
 from reef_azbatch.work.sweep.plan import Plan
 
 Program = dict[str, dict[str, str]]  # By setting, and then by name.
@@ -66,14 +65,16 @@ def describe(
 ) -> Description:
     """To be compared with an earlier description, it needs that one's `salt`."""
     salt = salt or secrets.token_hex(16)
-    own = (shipped.member_for(item.text, Path(item.text)) for item in items) if plan.each else ()
+    # Small files first: a launch ships them as they were when scanned, and large ones take long to read.
+    entries = sorted(local_entries(pieces), key=lambda entry: entry.size)
+    files = dict(_of_files((entry.name, entry.source) for entry in entries))
     return Description(
         count=items.count,
         command=plan.command,
         outputs=sorted(plan.outputs),
         outputs_to=plan.outputs_to and plan.outputs_to.partition("?")[0],
-        files=_file_checksums(shipped.members(pieces)) | shipped.urls(pieces, with_sas=False),
-        each=shipped.checksums(itertools.chain.from_iterable(own)),
+        files=files | {piece.name: str(piece.url) for piece in pieces if isinstance(piece, Remote)},
+        each={item.text: _checksum(Path(item.text)) for item in items} if plan.each else {},
         id=id,
         program=program,
         env=hash_variables(plan.env, salt),
@@ -105,15 +106,6 @@ def describe_program(settings: Settings, skip: Path) -> Program:
     }
 
 
-def _file_checksums(members: Iterable[shipped.Member]) -> dict[str, str]:
-    own = OwnOutput()
-    return {
-        member.name: OWN_OUTPUT if own.lands_at(member.name) else archive.measure(content)[1]
-        for member, content in members
-        if content
-    }
-
-
 def _of_requirement(requirement: str, skip: Path) -> Iterator[tuple[str, str]]:
     """Its local files, and its lines under a name that can hold no password."""
     from reef_azbatch.environment.requirements import gather  # Most local runs never need it.
@@ -140,12 +132,17 @@ def _name(place: str) -> str:
 
 
 def _of_files(files: Iterable[tuple[str, Path]]) -> Iterator[tuple[str, str]]:
-    own = OwnOutput()
     for name, path in files:
-        if own.is_at(path):
-            yield name, OWN_OUTPUT
-        else:
-            yield from shipped.checksums(shipped.member_for(name, path)).items()
+        if not path.is_dir():
+            yield name, OWN_OUTPUT if is_own_output(path) else _checksum(path)
+
+
+def _checksum(path: Path) -> str:
+    try:
+        with path.open("rb") as content:
+            return archive.measure(content)[1]
+    except OSError as error:
+        raise BadInput(f"Cannot ship {path}: {error.strerror}. Check the file.") from None
 
 
 def _by_name(found: Iterable[tuple[str, str]]) -> dict[str, str]:

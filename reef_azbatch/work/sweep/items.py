@@ -18,7 +18,7 @@ from reef_azbatch.driver.launch_spec import MAX_COMMAND_BYTES
 from reef_azbatch.errors import BadInput
 from reef_azbatch.storage.folder_contents import holds_a_sweep, is_left_out
 from reef_azbatch.units import MIB, format_size
-from reef_azbatch.work.sweep.own_files import OwnOutput
+from reef_azbatch.work.sweep.own_output import is_own_output
 
 MOST_NAMES_SAID = 5
 
@@ -133,7 +133,7 @@ def matching_files(
         skip: The results folder, or the one that holds it.
         earlier: The items of the sweep that is being resumed. They stay, or the others' numbers would change.
     """
-    expanded, own = os.path.expanduser(pattern), OwnOutput()
+    expanded = os.path.expanduser(pattern)
     parts = Path(expanded).parts
     named = {part for part in parts if not glob.has_magic(part)}
     start = Path(*itertools.takewhile(named.__contains__, parts)).resolve()
@@ -142,7 +142,7 @@ def matching_files(
 
     def is_unwanted_file(path: Path) -> bool:
         real = path.resolve()
-        if real.is_relative_to(skip) and not wants_results:
+        if is_own_output(path) or (real.is_relative_to(skip) and not wants_results):
             return True
         # `cases/*.env` asks for such files, but not for a link to `.env` itself.
         return not (suffix and fnmatch(real.name, f"[!.]*{suffix[0]}")) and is_unwanted(path)
@@ -157,7 +157,7 @@ def matching_files(
     found, passed = [], []
     for path in {Path(match) for match in glob.iglob(expanded, recursive=True) if os.path.isfile(match)}:
         text = path.as_posix()
-        if text in earlier or not (in_unwanted(path.parent) or is_unwanted_file(path) or own.is_at(path)):
+        if text in earlier or not (in_unwanted(path.parent) or is_unwanted_file(path)):
             found.append(text)
         else:
             passed.append(text)

@@ -1,23 +1,20 @@
 """Packs what a detached sweep's driver needs, so that no later round depends on this machine."""
 
 import sys
-import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from reef_azbatch.environment.local_files import module_members
+from reef_azbatch.environment.local_files import Members, module_members
 from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE
-from reef_azbatch.protocol import archive
 from reef_azbatch.protocol.redaction import redact
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parts import ACCOUNT_VARIABLES, variable_of
-from reef_azbatch.storage.file_scan import Piece
-from reef_azbatch.work.sweep.items import ItemList
+from reef_azbatch.storage.file_scan import Piece, local_entries
+from reef_azbatch.work.sweep.items import Item
 from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.secrets import Secrets
-from reef_azbatch.work.sweep.shipped import Member, member_for, members
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # In the tar of inputs.
@@ -91,47 +88,29 @@ def secret_settings(settings: Settings) -> list[str]:
     """Those that are set and may hold a password. Scripts are among them, but only requirements with one."""
     names = [item.name for item in fields(settings) if not item.repr and item.name not in _NOT_KEPT]
     found = [name for name in names if getattr(settings, name)]
-    texts = [text.decode() for text in _requirement_files(settings).values() if isinstance(text, bytes)]
+    texts = [text.decode() for text in requirement_files(settings).values() if isinstance(text, bytes)]
     return found + ["requirements"] * any(redact(text) != text for text in texts)
 
 
-def pack_inputs(
-    into: IO[bytes],
-    settings: Settings,
-    pieces: Sequence[Piece],
-    own_files: ItemList | None,
-    extras: Mapping[str, Path],
-) -> None:
-    def everything() -> Iterator[Member]:
-        for member, content in members(pieces):
-            member.name = f"{FILES}/{member.name}"
-            yield member, content
-        for item in own_files or ():
-            yield from member_for(f"{EACH}/{item.number}", Path(item.text))
-        modules = module_members(settings.modules, settings.results_dir)
-        for name, source in modules.items():
-            yield from member_for(f"{MODULES}/{name}", source)
-        # A part of a package must not hide the whole, which the user has named.
-        named = {f"{NEIGHBOURS}/{name.partition('/')[0]}" for name in modules}
-        for name, path in extras.items():
-            if "/".join(name.split("/")[:2]) not in named:
-                yield from member_for(name, path)
-
-    with tarfile.open(fileobj=into, mode="w", format=tarfile.GNU_FORMAT) as tar:
-        for member, content in everything():
-            tar.addfile(member, content)
+def input_files(
+    settings: Settings, pieces: Sequence[Piece], each: Iterable[Item], extras: Members
+) -> Iterator[tuple[str, Path]]:
+    """Each by its name in the tar of inputs. `each` has the items that are files."""
+    yield from ((f"{FILES}/{entry.name}", entry.source) for entry in local_entries(pieces))
+    yield from ((f"{EACH}/{item.number}", Path(item.text)) for item in each)
+    modules = module_members(settings.modules, settings.results_dir)
+    yield from ((f"{MODULES}/{name}", source) for name, source in modules.items())
+    # A part of a package must not hide the whole, which the user has named.
+    named = {f"{NEIGHBOURS}/{name.partition('/')[0]}" for name in modules}
+    yield from ((name, path) for name, path in extras.items() if "/".join(name.split("/")[:2]) not in named)
 
 
-def pack_requirements(into: IO[bytes], settings: Settings) -> None:
-    archive.pack(_requirement_files(settings).items(), into)
-
-
-def _requirement_files(settings: Settings) -> Mapping[str, Path | bytes]:
+def requirement_files(settings: Settings) -> Mapping[str, Path | bytes]:
     from reef_azbatch.environment.requirements import gather
 
     return gather(settings.requirements, settings.results_dir) if settings.requirements else {}
 
 
 def requirements_in(folder: Path) -> tuple[str, ...]:
-    """The setting that stands for what `pack_requirements` packed, once that is unpacked in `folder`."""
+    """The setting that stands for the `requirement_files`, once those are unpacked in `folder`."""
     return str(folder / REQUIREMENTS_FILE), f'-c "{folder / CONSTRAINTS_FILE}"'

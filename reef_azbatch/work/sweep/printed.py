@@ -23,7 +23,7 @@ from reef_azbatch.storage import records
 from reef_azbatch.units import KIB, MIB
 from reef_azbatch.work.sweep.folder import ResultsFolder, flush, saving
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
-from reef_azbatch.work.sweep.own_files import STDERR, STDOUT, file_behind, path_behind
+from reef_azbatch.work.sweep.own_output import STDERR, STDOUT, file_behind, path_behind
 from reef_azbatch.work.sweep.recorder import RESULT
 
 _SLOT = struct.Struct("<q")

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from reef_azbatch.cloud.blob_urls import parse_blob_url
+from reef_azbatch.cloud.blob_urls import BlobUrl
 from reef_azbatch.errors import BadInput
 
 _VARIABLE_PREFIX, _SAS_VARIABLE = "REEF_SWEEP_ENV_", "REEF_SWEEP_SAS"
@@ -17,10 +17,9 @@ class Secrets:
     sas: dict[str, str] = field(default_factory=dict, repr=False)  # By the URL that each is for.
 
     @classmethod
-    def of(cls, env: Mapping[str, str], urls: Iterable[str | None]) -> "Secrets":
-        parsed = [parse_blob_url(url, "A URL with a SAS") for url in urls if url]
+    def of(cls, env: Mapping[str, str], urls: Iterable[BlobUrl | None]) -> "Secrets":
         sas: dict[str, str] = {}
-        for url in parsed:
+        for url in filter(None, urls):
             if url.sas and sas.setdefault(str(url), url.sas) != url.sas:
                 raise BadInput(f"{url} is given with two signatures. Use one that allows both of its uses.")
         return cls(dict(env), sas)

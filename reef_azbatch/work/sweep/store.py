@@ -70,7 +70,10 @@ class Store(Records):
         name = entry.place(count) + ("" if entry.kind is TryKind.DONE else f"-{round}")
         paths = (Path(top, name) for top, folders, files in os.walk(folder) for name in folders + files)
         members = ((path.relative_to(folder).as_posix(), path) for path in paths)
-        await content.upload_archive(self.blobs, self.blob(f"{name}.tar"), members, scratch=folder.parent)
+        await self.pack(f"{name}.tar", members, scratch=folder.parent)
+
+    async def pack(self, name: str, members: content.Members, scratch: Path | None = None) -> None:
+        await content.upload_archive(self.blobs, self.blob(name), members, scratch=scratch)
 
     async def pages(self, count: int) -> AsyncIterator[list[StoredTry]]:
         async for page in self.blobs.pages(self.folder):

@@ -1,20 +1,21 @@
 """Puts a sweep into storage, and starts the jobs that work on it."""
 
 import contextlib
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from dataclasses import asdict, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryDirectory
 
 from reef_azbatch import jobs
 from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.cloud.placement import Head, choose_placement
+from reef_azbatch.environment.local_files import Members
 from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.jobs.account import Account, Connection, connect
 from reef_azbatch.jobs.submission import settings_for_node
 from reef_azbatch.settings import Settings
-from reef_azbatch.storage.file_scan import Files, scan
-from reef_azbatch.work.sweep import launch, shipped
+from reef_azbatch.storage.file_scan import Files, Remote, scan
+from reef_azbatch.work.sweep import launch
 from reef_azbatch.work.sweep.changes import check_variables, program_differences
 from reef_azbatch.work.sweep.description import IMAGE_SETTINGS, describe, describe_program, hash_variables
 from reef_azbatch.work.sweep.folder import DESCRIPTION, ITEMS
@@ -28,24 +29,19 @@ _DRIVER = "from reef_azbatch.work.sweep.pool_driver import main\n\nmain()\n"
 
 
 def start(
-    settings: Settings,
-    plan: Plan,
-    items: ItemList,
-    files: Files,
-    *,
-    send_keys: bool,
-    extras: Mapping[str, Path] | None = None,
+    settings: Settings, plan: Plan, items: ItemList, files: Files, extras: Members, *, send_keys: bool
 ) -> str:
     """Returns the new sweep's id. If it raises, nothing is left in storage."""
     id, skip = new_id(), settings.results_dir.resolve()
+    program = describe_program(settings, skip)
     pieces = scan(files, skip=skip)
-    description = describe(plan, items, pieces, id, describe_program(settings, skip))
-    urls, secret = shipped.urls(pieces, with_sas=True), launch.secret_settings(settings)
-    secrets = Secrets.of(plan.env, [*urls.values(), plan.outputs_to])
-    unsigned = plan.outputs_to and str(parse_blob_url(plan.outputs_to, "outputs_to"))
+    description = describe(plan, items, pieces, id, program)
+    urls = {piece.name: piece.url for piece in pieces if isinstance(piece, Remote)}
+    outputs_to = parse_blob_url(plan.outputs_to, "outputs_to") if plan.outputs_to else None
+    secrets, secret = Secrets.of(plan.env, [*urls.values(), outputs_to]), launch.secret_settings(settings)
     record = Launch(
-        asdict(replace(plan, env={}, outputs_to=unsigned)),
-        shipped.urls(pieces, with_sas=False),
+        asdict(replace(plan, env={}, outputs_to=str(outputs_to) if outputs_to else None)),
+        {name: str(url) for name, url in urls.items()},
         {name: value for name, value in launch.settings_to_keep(settings).items() if name not in secret},
         has_requirements=bool(settings.requirements) and "requirements" not in secret,
         variables=list(secrets.env),
@@ -59,16 +55,16 @@ def start(
         await store.write(DESCRIPTION, description)
         with items.path.open("rb") as listed:
             await store.upload(ITEMS, listed)
-        await store.upload(INPUTS, inputs)
-        if record.has_requirements:
-            await store.upload(REQUIREMENTS, requirements)
+        try:
+            await store.pack(INPUTS, launch.input_files(settings, pieces, items if plan.each else (), extras))
+            if record.has_requirements:
+                await store.pack(REQUIREMENTS, launch.requirement_files(settings).items())
+        except OSError as error:
+            raise BadInput(f"Cannot pack the sweep's files: {error}. Check them, and the disk.") from None
         await store.write(LAUNCH, record)
 
-    with connect(settings) as connection, TemporaryFile() as inputs, TemporaryFile() as requirements:
+    with connect(settings) as connection:
         connection.run(_check_pool(connection.account, plan, send_keys))
-        launch.pack_inputs(inputs, settings, pieces, items if plan.each else None, extras or {})
-        if record.has_requirements:
-            launch.pack_requirements(requirements, settings)
         store = Store(connection.account.blobs, id)
         try:
             connection.run(upload(store))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.errors import BadInput
 from reef_azbatch.jobs import Job, State
 from reef_azbatch.jobs.account import Account, connect, persistent_settings, run
@@ -86,7 +87,7 @@ class Sweep:
         )
         with tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
             items, extras = functions.pack(fn, inputs, Path(scratch))
-            id = submissions.start(settings, plan, items, files or (), send_keys=send_keys, extras=extras)
+            id = submissions.start(settings, plan, items, files or (), extras, send_keys=send_keys)
         return cls(id, settings)
 
     @classmethod
@@ -156,7 +157,7 @@ class Sweep:
         Raises:
             BadInput: The sweep is still running, or a secret is missing.
         """
-        secrets = Secrets.of(check_env(env), sas)
+        secrets = Secrets.of(check_env(env), [parse_blob_url(url, "A URL with a SAS") for url in sas if url])
         max_workers = check_containers(max_workers)
         progress, last = self._require_stopped()
         if progress.state == "succeeded":

@@ -1,9 +1,7 @@
 """Which of the user's modules a detached sweep takes along."""
 
-import io
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -129,10 +127,9 @@ def test_a_package_that_is_named_in_modules_is_not_hidden_by_a_part_of_it():
         Path(name).touch()
     extras = {f"neighbours/{name}": Path(name) for name in ("pkg/a.py", "c.py")}
 
-    launch.pack_inputs(packed := io.BytesIO(), Settings(modules=["pkg"]), (), None, extras)
+    files = launch.input_files(Settings(modules=["pkg"]), (), (), extras)
 
-    with tarfile.open(fileobj=io.BytesIO(packed.getvalue())) as tar:
-        assert tar.getnames() == ["modules/pkg/a.py", "modules/pkg/b.py", "neighbours/c.py"]
+    assert [name for name, _ in files] == ["modules/pkg/a.py", "modules/pkg/b.py", "neighbours/c.py"]
 
 
 def test_loading_a_pickle_sends_the_submodules_that_the_script_imported():

@@ -17,7 +17,7 @@ from reef_azbatch.work.sweep.folder import ResultsFolder
 from reef_azbatch.work.sweep.items import ItemList, Limits, matching_files, read_lines
 from reef_azbatch.work.sweep.launch import (
     Launch,
-    pack_requirements,
+    requirement_files,
     requirements_in,
     settings_to_keep,
 )
@@ -414,7 +414,7 @@ def test_stored_requirements_stand_for_the_originals_once_those_are_gone(tmp_pat
     Path("pins.txt").write_text("numpy<3")
     Path("needs.txt").write_text("numpy\n./app\n-c pins.txt")
     with Path("stored").open("wb") as tar:
-        pack_requirements(tar, Settings(requirements=["needs.txt"]))
+        archive.pack(requirement_files(Settings(requirements=["needs.txt"])).items(), tar)
     original = gather(["needs.txt"], tmp_path / "results")
     shutil.rmtree("app")
     with Path("stored").open("rb") as tar:
