@@ -19,7 +19,7 @@ from reef_azbatch.settings.parsers import parse_path
 from reef_azbatch.storage.file_scan import Scanned, scan
 from reef_azbatch.units import counted, format_seconds
 from reef_azbatch.work.sweep.changes import changed, check_blobs
-from reef_azbatch.work.sweep.command_runner import CommandRunner, container_count
+from reef_azbatch.work.sweep.command_runner import CommandRunner
 from reef_azbatch.work.sweep.description import Description, describe, describe_program
 from reef_azbatch.work.sweep.folder import ITEMS, CannotSave, ResultsFolder, saving
 from reef_azbatch.work.sweep.items import LIMITS, ItemList, matching_files, read_lines, unreadable
@@ -94,17 +94,15 @@ def run(
             try:
                 with report:
                     if ledger.missing:
-                        with Recorder(ledger, folder.work, folder.keep, report.kept) as recorder, manager:
+                        recorder = Recorder(ledger, plan.retries, folder.work, folder.keep, report.kept)
+                        with recorder, manager:
                             check_blobs(manager, ledger, folder.blob_record, folder.record_blobs)
-                            runner = CommandRunner(manager, plan, items, recorder, report)
-                            runner.run(container_count(manager, plan))
+                            CommandRunner(manager, plan, items, recorder, report).run()
             except BrokenPipeError:
                 return EXIT_BROKEN_PIPE
-            except (SystemExit, KeyboardInterrupt, CannotSave):
-                _summarize(console, report, path, began)
-                raise
-            except BaseException:
-                if ledger.done or ledger.failed:  # Otherwise the error says it all.
+            except BaseException as error:
+                stopped = isinstance(error, SystemExit | KeyboardInterrupt | CannotSave)
+                if stopped or ledger.done or ledger.failed:  # Otherwise the error says it all.
                     _summarize(console, report, path, began)
                 raise
             _summarize(console, report, path, began)

@@ -4,8 +4,7 @@ import errno
 import glob
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
@@ -34,9 +33,8 @@ from reef_azbatch.errors import (
 )
 from reef_azbatch.work.fleet import Fleet
 from reef_azbatch.work.follow import follow
-from reef_azbatch.work.retry import Blame, Failures, RetryPolicy, blame_for
+from reef_azbatch.work.retry import Blame, blame_for
 from reef_azbatch.work.sweep.items import Item, place_of
-from reef_azbatch.work.sweep.ledger import TryKind
 from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.recorder import Outcome, Recorder, Try
 from reef_azbatch.work.sweep.template import MARK, fill
@@ -64,7 +62,7 @@ class CommandRunner:
         items: Iterable[Item],
         recorder: Recorder,
         watcher: Watcher,
-        source_of: Callable[[Item], Path] = lambda item: Path(item.text),
+        copies: Path | None = None,  # Has each item's file under its number, if the original is elsewhere.
     ) -> None:
         assert plan.command
         self._manager = manager
@@ -72,37 +70,39 @@ class CommandRunner:
         self._command = plan.command
         self._recorder = recorder
         self._watcher = watcher
-        self._source_of = source_of
+        self._copies = copies
         self._fresh = (item for item in items if recorder.ledger.is_missing(item.number))
         self._again: deque[Item] = deque()
         self._unfinished = recorder.ledger.missing
         self._running: dict[Process, Try] = {}
         self._idle: list[Container] = []
         self._evicting: set[Container] = set()
-        self._policy = RetryPolicy(plan.retries)
-        self._failures: dict[int, Failures] = {}
         self._launch_errors: Counter[str] = Counter()
         self._ending: str | None = None  # Why the job is over.
 
-    def run(self, containers: int) -> None:
+    def run(self) -> None:
         """Returns when each item has succeeded or been given up. Any other way out closes the manager.
 
         Raises:
             ReefError: The job was ended, no container can be had, or the command cannot be started.
         """
-        self._containers = containers
+        manager, plan = self._manager, self._plan
+        # By default what an existing pool holds, and otherwise one.
+        self._containers = (
+            plan.containers or (manager.settings.pool_id and manager.capacity(**plan.size)) or 1
+        )
         # A container that goes with its item is replaced by `_resize`: the item takes any blame, so that a
         # few bad items cannot make the fleet give up.
-        self._fleet = Fleet(self._manager, 0, **self._plan.size, replace=lambda lost: not lost.processes)
+        self._fleet = Fleet(manager, 0, **plan.size, replace=lambda lost: not lost.processes)
         self._resize()
-        follow(self._manager, self._fleet.observe, self)
+        follow(manager, self._fleet.observe, self)
         self._recorder.settle(leave=0)
         if self._unfinished:
             raise JobEnded(self._ending or "The job has ended.")
 
     def handle(self, event: Event) -> None:
         self._note(event)
-        self._feed(self._fleet)
+        self._feed()
         self._resize()
         if not self._ending:
             self.tick()
@@ -123,12 +123,12 @@ class CommandRunner:
             except JobEnded as error:  # What had finished by then is still to be read.
                 self._ending = str(error)
 
-    def _feed(self, fleet: Fleet) -> None:
+    def _feed(self) -> None:
         while self._idle and not self._ending:
             item = self._again.popleft() if self._again else next(self._fresh, None)
             container = self._idle.pop()
             if item is None:
-                fleet.release(container)
+                self._fleet.release(container)
                 continue
             run = self._recorder.begin(item, "stdout", "stderr")
             try:
@@ -146,9 +146,10 @@ class CommandRunner:
         value = place_of(item.text) if plan.each else item.text
         # A file's name must not be taken for an option.
         argument = f"./{value}" if plan.each and value.startswith("-") else value
+        source = self._copies / str(item.number) if self._copies else Path(item.text)
         return container.launch(
             fill(self._command, argument),
-            files={value: self._source_of(item)} if plan.each else (),
+            files={value: source} if plan.each else (),
             env={"REEF_ITEM": argument, "REEF_ITEM_NUMBER": str(item.number)},
             outputs=[pattern.replace(MARK, glob.escape(value)) for pattern in plan.outputs],
             outputs_to=plan.outputs_to,
@@ -192,7 +193,8 @@ class CommandRunner:
     def _on_exit(self, run: Try, exited: Exited) -> None:
         if (number := exited.collect_errno) in _DISK_ERRORS:
             run.abandon(OSError(number, os.strerror(number)))
-        outcome = _outcome(run, exited.process)(
+        outcome = run.outcome(
+            exited.process,
             ok=exited.ok,
             message=" ".join([f"It {exited.message}.", *exited.output_errors]),
             exit_code=exited.exit_code,
@@ -215,47 +217,26 @@ class CommandRunner:
         for process in lost.processes:
             if (run := self._running.pop(process, None)) is None:
                 continue
-            outcome = _outcome(run, process)(ok=False, message=f"Its container was lost. {lost.message}")
+            outcome = run.outcome(process, ok=False, message=f"Its container was lost. {lost.message}")
             # Even with no `Started`: its inputs may have filled the disk, or the loss overtaken the report.
             if self._finish(run, outcome, blame) and not self._ending:
                 self._watcher.say(f"Item {run.item.number} will run again. {lost.message}")
 
     def _not_started(self, run: Try, error: BadInput | LaunchError) -> None:
         message = str(error)
-        if not self._failures.get(run.item.number, Failures()).own and len(run.item.text) < LONG_ITEM:
+        if not run.failures.own and len(run.item.text) < LONG_ITEM:
             self._launch_errors[message] += 1
         program_missing = (
             isinstance(error, LaunchError) and error.bad_program and MARK not in self._command[0]
         )
         if program_missing or self._launch_errors[message] >= SAME_LAUNCH_ERRORS:
             raise LaunchError(message)
-        self._finish(run, _outcome(run, None)(ok=False, message=message), Blame.WORK)
+        self._finish(run, run.outcome(ok=False, message=message), Blame.WORK)
 
     def _finish(self, run: Try, outcome: Outcome, blame: Blame, files: Path | None = None) -> bool:
         """Returns whether the item is to run again."""
-        failures = self._failures.pop(run.item.number, Failures()).after(blame)
-        if again := not outcome.ok and self._policy.allows(failures):
-            self._failures[run.item.number] = failures
+        if again := self._recorder.finish(run, outcome, blame, files):
             self._again.append(run.item)
         else:
             self._unfinished -= 1
-        self._recorder.finish(
-            run, TryKind.TRIES if again else TryKind.DONE if outcome.ok else TryKind.FAILED, outcome, files
-        )
         return again
-
-
-def _outcome(run: Try, process: Process | None) -> Callable[..., Outcome]:
-    return partial(
-        Outcome,
-        number=run.item.number,
-        item=run.item.text,
-        attempt=run.attempt,
-        process=process.id if process else None,
-        node=process.container.node.id if process else None,
-    )
-
-
-def container_count(manager: ResourceManager, plan: Plan) -> int:
-    """By default what an existing pool holds, and otherwise one."""
-    return plan.containers or (manager.settings.pool_id and manager.capacity(**plan.size)) or 1

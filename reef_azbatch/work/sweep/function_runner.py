@@ -10,21 +10,18 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import ContainerLost, EvaluatorDied, PythonMismatch, ReefError
-from reef_azbatch.settings import Settings
-from reef_azbatch.storage.file_scan import Files
 from reef_azbatch.units import MIB
 from reef_azbatch.work.executor.executor import Executor
 from reef_azbatch.work.follow import TICK_SECONDS
-from reef_azbatch.work.retry import Blame, Failures, RetryPolicy
+from reef_azbatch.work.retry import Blame
 from reef_azbatch.work.snapshots import own_modules
 from reef_azbatch.work.sweep import launch
 from reef_azbatch.work.sweep.command_runner import Watcher
 from reef_azbatch.work.sweep.items import Item, ItemList
-from reef_azbatch.work.sweep.ledger import Ledger, TryKind
+from reef_azbatch.work.sweep.ledger import Ledger
 from reef_azbatch.work.sweep.plan import Plan
-from reef_azbatch.work.sweep.recorder import Outcome, Recorder
+from reef_azbatch.work.sweep.recorder import Recorder
 from reef_azbatch.work.sweep.results import ERROR, TRACEBACK, VALUE
 
 # Calls are submitted ahead, since the executor grows with its backlog; but not all, for memory's sake.
@@ -37,47 +34,17 @@ Reply = tuple[bool, bytes, str, str]
 class _Call(NamedTuple):
     item: Item
     argument: bytes
-    failures: Failures = Failures()
 
 
 def call_each(
-    settings: Settings,
-    plan: Plan,
-    files: Files,
-    inputs: Path,
-    items: ItemList,
-    recorder: Recorder,
-    watcher: Watcher,
-    on_open: Callable[[ResourceManager], None],
+    pool: Executor, plan: Plan, inputs: Path, items: ItemList, recorder: Recorder, watcher: Watcher
 ) -> None:
     own_modules.SEARCHED_FIRST.append(str(inputs / launch.NEIGHBOURS))
     listing = inputs / launch.LEFT_BEHIND  # Version 0.1.0 wrote none.
     left_behind = listing.read_text("utf-8").split() if listing.exists() else []
     function = _remote((inputs / launch.FUNCTION).read_bytes(), left_behind)
     fresh = _missing(inputs, items, recorder.ledger)
-    # A crash counts against the sweep's own retries, like any other failure of the function.
-    with Executor(
-        plan.containers, settings=settings, files=files, env=plan.env, retries=0, **plan.size
-    ) as pool:
-        try:
-            on_open(pool.manager)
-            workers = plan.containers or pool.manager.capacity(**plan.size) or 1
-            _keep_busy(
-                lambda data: pool.submit(function, data), workers, fresh, plan.retries, recorder, watcher
-            )
-        except Exception:
-            pool.manager.close()  # Nobody would store what the running calls return.
-            raise
-
-
-def _keep_busy(
-    submit: Callable[[bytes], Future[Reply]],
-    workers: int,
-    fresh: Iterator[_Call],
-    retries: int,
-    recorder: Recorder,
-    watcher: Watcher,
-) -> None:
+    workers = plan.containers or pool.manager.capacity(**plan.size) or 1
     again: deque[_Call] = deque()
     running: dict[Future[Reply], _Call] = {}
     held = 0
@@ -85,7 +52,7 @@ def _keep_busy(
         while len(running) < 2 * workers or (len(running) < CALLS_AHEAD + workers and held < BYTES_AHEAD):
             if (call := again.popleft() if again else next(fresh, None)) is None:
                 break
-            running[submit(call.argument)] = call
+            running[pool.submit(function, call.argument)] = call
             held += len(call.argument)
         if not running:
             return
@@ -94,8 +61,7 @@ def _keep_busy(
         for future in sorted(ended, key=lambda future: future.exception() is not None):
             call = running.pop(future)
             held -= len(call.argument)
-            call = call._replace(failures=call.failures.after(Blame.WORK))  # If it has failed.
-            if _record(recorder, call, _reply(future), retries) is TryKind.TRIES:
+            if _record(recorder, call.item, _reply(future)):
                 again.append(call)
         recorder.settle()
         watcher.tick(len(running))
@@ -118,25 +84,15 @@ def _reply(future: Future[Reply]) -> Reply:
     return False, b"", f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
 
 
-def _record(recorder: Recorder, call: _Call, reply: Reply, retries: int) -> TryKind:
+def _record(recorder: Recorder, item: Item, reply: Reply) -> bool:
+    """Returns whether the item is to run again."""
     ok, pickled, message, trace = reply
-    run = recorder.begin(call.item)
+    run = recorder.begin(item)
     if pickled:
         (run.folder / (VALUE if ok else ERROR)).write_bytes(pickled)
     if not ok:
         (run.folder / TRACEBACK).write_text(trace, encoding="utf-8", errors="backslashreplace")
-    outcome = Outcome(
-        number=call.item.number, item=call.item.text, attempt=run.attempt, ok=ok, message=message
-    )
-    kind = (
-        TryKind.DONE
-        if ok
-        else TryKind.TRIES
-        if RetryPolicy(retries).allows(call.failures)
-        else TryKind.FAILED
-    )
-    recorder.finish(run, kind, outcome)
-    return kind
+    return recorder.finish(run, run.outcome(ok=ok, message=message), Blame.WORK)
 
 
 def _remote(pickled: bytes, left_behind: list[str]) -> Callable[[bytes], Reply]:

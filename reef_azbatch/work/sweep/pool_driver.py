@@ -19,7 +19,7 @@ from reef_azbatch.storage.file_scan import StrPath
 from reef_azbatch.storage.layout import output_blob
 from reef_azbatch.work.sweep import launch
 from reef_azbatch.work.sweep.changes import BLOBS, BlobVersions, check_blobs
-from reef_azbatch.work.sweep.command_runner import CommandRunner, container_count
+from reef_azbatch.work.sweep.command_runner import CommandRunner
 from reef_azbatch.work.sweep.folder import ITEMS
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.launch import Launch
@@ -83,19 +83,25 @@ class _Driver:
         )
         files: dict[str, StrPath] = {path.name: path for path in _children(inputs / launch.FILES)}
         files |= {name: secrets.signed(url) for name, url in record.urls.items()}
-        with Recorder(self.ledger, self._home, self._keep, log.kept) as recorder:
+        with Recorder(self.ledger, plan.retries, self._home, self._keep, log.kept) as recorder:
             if plan.command is None:
+                from reef_azbatch.work.executor.executor import Executor
                 from reef_azbatch.work.sweep.function_runner import call_each
 
-                call_each(settings, plan, files, inputs, items, recorder, log, self._check_blobs)
+                # A crash counts against the sweep's own retries, like any other failure of the function.
+                with Executor(
+                    plan.containers, settings=settings, files=files, env=plan.env, retries=0, **plan.size
+                ) as pool:
+                    try:
+                        self._check_blobs(pool.manager)
+                        call_each(pool, plan, inputs, items, recorder, log)
+                    except Exception:
+                        pool.manager.close()  # Nobody would store what the running calls return.
+                        raise
                 return
             with ResourceManager(settings, files=files, env=plan.env) as manager:
                 self._check_blobs(manager)
-                own = inputs / launch.EACH
-                runner = CommandRunner(
-                    manager, plan, items, recorder, log, lambda item: own / str(item.number)
-                )
-                runner.run(container_count(manager, plan))
+                CommandRunner(manager, plan, items, recorder, log, inputs / launch.EACH).run()
 
     def discard_inputs(self) -> None:
         for name in (LAUNCH, INPUTS, REQUIREMENTS):

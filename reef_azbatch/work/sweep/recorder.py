@@ -1,4 +1,4 @@
-"""Stores finished tries in the background, so that no container waits for a disk or for storage."""
+"""Decides whether an item runs again, and stores each try in the background, so that no container waits."""
 
 import threading
 import time
@@ -7,9 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from reef_azbatch.driver.output import Output
+from reef_azbatch.driver.process import Process
 from reef_azbatch.storage import records
+from reef_azbatch.work.retry import Blame, Failures, RetryPolicy
 from reef_azbatch.work.sweep.folder import cannot_save, saving
 from reef_azbatch.work.sweep.items import Item
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
@@ -39,18 +42,24 @@ class Outcome:
     ended: float = field(default_factory=time.time)
 
 
+@dataclass(eq=False)
 class Try:
     """One run of an item, and the folder that gathers what it produces."""
 
-    def __init__(self, item: Item, attempt: int, folder: Path, on_error: Callable[[OSError], None]) -> None:
-        self.item = item
-        self.attempt = attempt
-        self.folder = folder
-        self.started = False
-        self.whole = True  # Whether all that it produced is in the folder.
-        self._on_error = on_error
-        self._open = True
-        self._lock = threading.Lock()
+    item: Item
+    attempt: int
+    failures: Failures  # Of the item's earlier tries in this run.
+    folder: Path
+    on_error: Callable[[OSError], None]
+    started: bool = False
+    whole: bool = True  # Whether all that it produced is in the folder.
+    _open: bool = True
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def outcome(self, process: Process | None = None, **facts: Any) -> Outcome:
+        if process:
+            facts |= {"process": process.id, "node": process.container.node.id}
+        return Outcome(number=self.item.number, item=self.item.text, attempt=self.attempt, **facts)
 
     def write(self, output: Output) -> None:
         # Opened each time, since two files for every container would pass the limit on open ones.
@@ -65,7 +74,7 @@ class Try:
     def abandon(self, error: OSError) -> None:
         """This machine could not take what the try produced. The try is dropped, and the sweep stops."""
         self.whole = False
-        self._on_error(error)
+        self.on_error(error)
 
     def close(self, outcome: Outcome) -> None:
         with self._lock:  # A lost container's last output may still be on its way.
@@ -82,11 +91,14 @@ class Recorder:
     def __init__(
         self,
         ledger: Ledger,
+        retries: int,
         work: Path,
         keep: Callable[[Entry, Path], None],
         on_kept: Callable[[Entry, Outcome], None],
     ) -> None:
         self.ledger = ledger
+        self._policy = RetryPolicy(retries)
+        self._failures: dict[int, Failures] = {}
         self._work = work
         self._keep = keep
         self._on_kept = on_kept
@@ -113,11 +125,14 @@ class Recorder:
             folder.mkdir()
             for name in empty_files:
                 (folder / name).touch()
-        return Try(item, attempt, folder, self._on_disk_error)
+        return Try(item, attempt, self._failures.get(item.number, Failures()), folder, self._on_disk_error)
 
-    def finish(self, run: Try, kind: TryKind, outcome: Outcome, files: Path | None = None) -> None:
-        if not run.whole:
-            return
+    def finish(self, run: Try, outcome: Outcome, blame: Blame, files: Path | None = None) -> bool:
+        """Returns whether the item is to run again."""
+        failures = self._failures.pop(run.item.number, Failures()).after(blame)
+        if again := not outcome.ok and self._policy.allows(failures):
+            self._failures[run.item.number] = failures
+        kind = TryKind.TRIES if again else TryKind.DONE if outcome.ok else TryKind.FAILED
         entry = Entry(kind, run.item.number, 0 if kind is TryKind.DONE else run.attempt)
 
         def store() -> None:
@@ -127,7 +142,9 @@ class Recorder:
                 run.close(outcome)
                 self._keep(entry, run.folder)
 
-        self._backlog.append((self._threads.submit(store), entry, outcome))
+        if run.whole:
+            self._backlog.append((self._threads.submit(store), entry, outcome))
+        return again
 
     def settle(self, leave: int = LONGEST_BACKLOG) -> None:
         """Count what has been stored, and wait until no more than `leave` are on their way."""
