@@ -7,14 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from reef_azbatch.cli.options import (
-    env_option,
-    load_settings,
-    parse_variables,
-    results_option,
-    settings_option,
-    with_account,
-)
+from reef_azbatch.cli.options import env_option, load_settings, results_option, settings_option, with_account
 from reef_azbatch.cli.reporting import (
     failure_code,
     json_option,
@@ -41,7 +34,7 @@ _job_id = click.argument("job_id", metavar="ID")
 @click.command("submit", context_settings={"allow_interspersed_args": False})
 @click.option("--detach", is_flag=True, help="Print the job's id and return, instead of following.")
 @click.option("--file", "files", metavar="PATH", multiple=True, help="A file or folder to ship. Repeatable.")
-@env_option
+@env_option(help="A variable to set. Repeatable.")
 @click.option(
     "--requirement", "requirements", metavar="R", multiple=True, help="A package to install. Repeatable."
 )
@@ -58,7 +51,7 @@ def submit_command(
     path: str | None,
     detach: bool,
     files: tuple[str, ...],
-    variables: tuple[str, ...],
+    env: dict[str, str],
     requirements: tuple[str, ...],
     send_keys: bool,
     as_json: bool,
@@ -76,7 +69,7 @@ def submit_command(
         arguments,
         settings=load_settings(path, results),
         files=files,
-        env=parse_variables(variables),
+        env=env,
         requirements=requirements,
         send_keys=send_keys,
     )

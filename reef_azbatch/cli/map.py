@@ -1,19 +1,17 @@
 """`reef-azbatch map`"""
 
+import math
 import os
+import tempfile
 
 import click
 
-from reef_azbatch.cli.options import (
-    launch_options,
-    load_settings,
-    local_option,
-    parse_variables,
-    settings_option,
-)
+from reef_azbatch.cli.options import launch_options, load_settings, local_option, settings_option
 from reef_azbatch.cli.sweeps import announce
+from reef_azbatch.driver.launch_spec import LaunchOptions, check_launch
+from reef_azbatch.driver.manager import check_size
 from reef_azbatch.errors import BadInput
-from reef_azbatch.units import parse_count
+from reef_azbatch.units import parse_count, parse_limit
 
 
 @click.command("map", context_settings={"allow_interspersed_args": False})
@@ -35,14 +33,14 @@ from reef_azbatch.units import parse_count
 def map_command(
     items: str | None,
     each: str | None,
-    count: str | None,
+    count: int | None,
     cores: str,
     memory: str | None,
     gpus: str,
     files: tuple[str, ...],
     outputs: tuple[str, ...],
     outputs_to: str | None,
-    variables: tuple[str, ...],
+    env: dict[str, str],
     timeout: str | None,
     retries: str,
     keep_order: bool,
@@ -62,7 +60,7 @@ def map_command(
     """
     from reef_azbatch.cli import map_run
     from reef_azbatch.work.sweep.folder import ResultsFolder
-    from reef_azbatch.work.sweep.plan import make_plan
+    from reef_azbatch.work.sweep.plan import Plan, check_env
     from reef_azbatch.work.sweep.template import refuse_item_as_code
 
     if (items is None) == (each is None):
@@ -81,19 +79,20 @@ def map_command(
     if resume and not results:
         raise BadInput("--resume needs the folder of the earlier run. Name it with --results DIR.")
     settings = load_settings(path, local=local)
-    plan = make_plan(
-        settings,
+    options = LaunchOptions(outputs=outputs, outputs_to=outputs_to)
+    # Where the outputs end up is checked when that folder is opened.
+    check_launch(command, options, settings.replace(results_dir=tempfile.gettempdir()))
+    seconds = parse_limit(timeout, "timeout")
+    plan = Plan(
         command=list(command),
         each=each is not None,
-        outputs=outputs,
+        outputs=list(outputs),
         outputs_to=outputs_to,
-        env=parse_variables(variables),
-        containers=None if count is None else parse_count(count, "-n"),
-        cores=cores,
-        memory=memory,
-        gpus=gpus,
+        env=check_env(env),
+        containers=count,
+        size=check_size(cores, memory, gpus),
         retries=parse_count(retries, "--retries", least=0),
-        timeout=timeout,
+        timeout=None if seconds == math.inf else seconds,
     )
     folder, skip = map_run.choose_folder(settings, results)
     earlier = ResultsFolder(folder).to_resume() if resume else None

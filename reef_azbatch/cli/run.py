@@ -10,7 +10,6 @@ from reef_azbatch.cli.options import (
     launch_options,
     load_settings,
     local_option,
-    parse_variables,
     results_option,
     settings_option,
 )
@@ -19,9 +18,8 @@ from reef_azbatch.cli.run_gang import GangOptions, run_gang, tell_notice, tell_o
 from reef_azbatch.core.notices import EndReason
 from reef_azbatch.driver.events import Allocated, AllocationFailed, Event, Exited, LaunchFailed, Lost
 from reef_azbatch.driver.launch_spec import LaunchOptions, check_launch
-from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, ResourceManager, check_size
+from reef_azbatch.driver.manager import ResourceManager, check_size
 from reef_azbatch.errors import BadInput, JobEnded
-from reef_azbatch.units import parse_count
 from reef_azbatch.work.fleet import Fleet
 from reef_azbatch.work.follow import follow
 
@@ -38,14 +36,14 @@ from reef_azbatch.work.follow import follow
 @settings_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
-    count: str | None,
+    count: int | None,
     cores: str,
     memory: str | None,
     gpus: str,
     files: tuple[str, ...],
     outputs: tuple[str, ...],
     outputs_to: str | None,
-    variables: tuple[str, ...],
+    env: dict[str, str],
     timeout: str | None,
     results: str | None,
     local: bool,
@@ -58,23 +56,19 @@ def run(
     No shell reads COMMAND; put -- before it. The exit code is that of the first copy to fail.
     """
     settings = load_settings(path, results, local=local)
-    size = None if count is None else parse_count(count, "-n", most=MAX_CONTAINERS_PER_REQUEST)
     each = check_size(cores, memory, gpus)
-    gang_flags, env = GangOptions(**gang_arguments), parse_variables(variables)
+    gang_flags = GangOptions(**gang_arguments)
     if gang_flags.gang:
         settings = settings.with_connected_nodes()
     manager = ResourceManager(settings, files=files, env=env)
     options = LaunchOptions(outputs=outputs, outputs_to=outputs_to, timeout=timeout)
     if gang_flags.gang:
-        _exit(*run_gang(manager, size, each, command, options | LaunchOptions(env=env), gang_flags))
+        _exit(*run_gang(manager, count, each, command, options | LaunchOptions(env=env), gang_flags))
     check_launch(command, options, manager.settings)  # Before there is a job to leave behind.
     with manager:
-        if size is None:
-            size = manager.capacity(**each) if settings.pool_id else 1
-            if not size:
-                raise BadInput(
-                    f"Pool {settings.pool_id!r} has no nodes now. Say how many containers with -n."
-                )
+        size = count or (manager.capacity(**each) if settings.pool_id else 1)
+        if not size:
+            raise BadInput(f"Pool {settings.pool_id!r} has no nodes now. Say how many containers with -n.")
         with Console(size) as console:
             copies = _Copies(size, command, options, console)
             # A container that fails before its copy is launched is replaced; a copy never runs twice.

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from reef_azbatch.cli.options import parse_variables, with_account
+from reef_azbatch.cli.options import count_option, env_option, with_account
 from reef_azbatch.cli.reporting import json_option, print_list, say, settings_file, suggest
 from reef_azbatch.settings import Settings
-from reef_azbatch.units import counted, parse_count
+from reef_azbatch.units import counted
 
 if TYPE_CHECKING:
     from reef_azbatch.work.sweep.sweep import Progress
@@ -33,8 +33,8 @@ def advise(progress: "Progress") -> None:
 
 
 @click.command()
-@click.option("-n", "count", metavar="N", help="How many containers; by default as at the start.")
-@click.option("--env", "variables", metavar="NAME=VALUE", multiple=True, help="Each variable that it had.")
+@count_option(help="How many containers; by default as at the start.")
+@env_option(help="Each variable that it had.")
 @click.option("--sas", metavar="URL", multiple=True, help="Each Blob URL that had a SAS, with one again.")
 @click.option("--allow-env-change", metavar="NAME", multiple=True, help="As for map.")
 @click.option("--send-keys", is_flag=True, help="As for submit.")
@@ -42,8 +42,8 @@ def advise(progress: "Progress") -> None:
 @click.argument("sweep_id", metavar="ID")
 def resume(
     settings: Settings,
-    count: str | None,
-    variables: tuple[str, ...],
+    count: int | None,
+    env: dict[str, str],
     sas: tuple[str, ...],
     allow_env_change: tuple[str, ...],
     send_keys: bool,
@@ -52,13 +52,8 @@ def resume(
     """Run a detached sweep's missing and failed items, in a new job."""
     from reef_azbatch.work.sweep.sweep import Sweep
 
-    containers = None if count is None else parse_count(count, "-n")
     progress = Sweep(sweep_id, settings).resume(
-        max_workers=containers,
-        env=parse_variables(variables),
-        sas=sas,
-        allow_env_change=allow_env_change,
-        send_keys=send_keys,
+        max_workers=count, env=env, sas=sas, allow_env_change=allow_env_change, send_keys=send_keys
     )
     if progress.state == "succeeded":
         say("Every item has succeeded, so there is nothing to run.")

@@ -5,6 +5,7 @@ import filecmp
 import glob
 import os
 import shutil
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,29 +47,25 @@ async def _bring_tries(
         folder.create(description, ItemList(folder.work / ITEMS, description.count))
     elif earlier.id != description.id:
         raise BadInput(f"{folder.path} holds the results of another sweep. Name another folder.")
-    new = unchanged = 0
 
-    async def download(stored: StoredTry) -> Path:
-        staged = folder.work / stored.name.replace("/", "-")
-        with saving(folder.path):
-            await store.unpack(stored.name, staged, stored.size)
-        return staged
-
-    async def bring(stored: StoredTry) -> None:
-        await asyncio.to_thread(folder.keep, stored.entry, await download(stored))
-
-    async def compare(stored: StoredTry) -> None:
+    async def bring(stored: StoredTry) -> bool:
+        """Returns whether it is new."""
         place = folder.path / stored.entry.place(description.count)
+        staged = folder.work / stored.name.replace("/", "-")
+        is_new = not place.exists()
         with saving(folder.path):
-            await asyncio.to_thread(_compare, await download(stored), place)
+            if is_new or verify:
+                await store.unpack(stored.name, staged, stored.size)
+            if is_new:
+                await asyncio.to_thread(folder.keep, stored.entry, staged)
+            elif verify:
+                await asyncio.to_thread(_compare, staged, place)
+        return is_new
 
+    counts: Counter[bool] = Counter()
     async for page in store.pages(description.count):
-        places = {stored.entry.place(description.count): stored for stored in page}
-        there = {place: stored for place, stored in places.items() if (folder.path / place).exists()}
-        await in_parallel(bring, [stored for place, stored in places.items() if place not in there])
-        await in_parallel(compare, there.values() if verify else ())
-        new, unchanged = new + len(places) - len(there), unchanged + len(there)
-    return Fetched(folder.path, new, unchanged)
+        counts.update(await in_parallel(bring, {stored.entry: stored for stored in page}.values()))
+    return Fetched(folder.path, new=counts[True], unchanged=counts[False])
 
 
 def _compare(stored: Path, place: Path) -> None:

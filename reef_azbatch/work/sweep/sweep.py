@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from reef_azbatch.cloud.blob_urls import parse_blob_url
+from reef_azbatch.driver.manager import check_size
 from reef_azbatch.errors import BadInput
 from reef_azbatch.jobs import Job, State
 from reef_azbatch.jobs.account import Account, connect, persistent_settings, run
@@ -15,9 +16,10 @@ from reef_azbatch.jobs.status import read_status
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_batch_id, parse_path
 from reef_azbatch.storage.file_scan import Files
+from reef_azbatch.units import parse_count
 from reef_azbatch.work.sweep import fetching, functions, results, submissions
 from reef_azbatch.work.sweep.fetching import Fetched
-from reef_azbatch.work.sweep.plan import check_containers, check_env, make_plan
+from reef_azbatch.work.sweep.plan import Plan, check_containers, check_env
 from reef_azbatch.work.sweep.results import Result
 from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.store import ROOT, Round, Store
@@ -82,8 +84,11 @@ class Sweep:
             BadInput: An argument is wrong or cannot be pickled, or the driver could not sign in.
         """
         settings = persistent_settings(settings, runs_work=True)
-        plan = make_plan(
-            settings, env=env, containers=max_workers, cores=cores, memory=memory, gpus=gpus, retries=retries
+        plan = Plan(
+            containers=check_containers(max_workers),
+            env=check_env(env),
+            size=check_size(cores, memory, gpus),
+            retries=parse_count(retries, "retries", least=0),
         )
         with tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
             items, extras = functions.pack(fn, inputs, Path(scratch))
