@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 import pickle
+import pkgutil
 import site
 import sys
 import sysconfig
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 from reef_azbatch.protocol.by_value import SCRIPT_NAMES
 from reef_azbatch.protocol.calls import Modules
 
-NEVER_SENT = {*SCRIPT_NAMES, "reef_azbatch", "__pycache__"}
+_NEVER_SENT = {*SCRIPT_NAMES, "reef_azbatch", "__pycache__"}
 # Folders that evaluators search before all else. A sweep's driver keeps the user's modules off its own path.
 SEARCHED_FIRST: list[str] = []
 
@@ -62,7 +63,7 @@ class OwnModules:
             with contextlib.suppress(OSError):
                 names.update(name.removesuffix(".py") for name in os.listdir(folder or "."))
         versions = {name: imported.version for name, imported in self.imported.items()}
-        listing = Modules(frozenset(filter(str.isidentifier, names - NEVER_SENT)), versions)
+        listing = Modules(frozenset(filter(str.isidentifier, names - _NEVER_SENT)), versions)
         if listing != self.listing:
             self.listing = listing
         return True
@@ -83,7 +84,12 @@ class OwnModules:
         if known and known.module is module and known.spec is spec:
             return
         source = None
-        if spec and spec.name == name and name.partition(".")[0] not in NEVER_SENT and not _is_shadowed(name):
+        if (
+            spec
+            and spec.name == name
+            and name.partition(".")[0] not in _NEVER_SENT
+            and not _is_shadowed(name)
+        ):
             with contextlib.suppress(KeyError):  # A folder's search path needs its parent, which may be gone.
                 source = _read(spec) if _holds_own_modules(_root_of(spec)) else None
         if spec and source:
@@ -100,7 +106,19 @@ class OwnModules:
 def find_source(name: str) -> Source | None:
     """Installed packages are left to `requirements`, which also brings their data and compiled parts."""
     parts = name.split(".")
-    return _read(_find(name)) if parts[0] not in NEVER_SENT and all(map(str.isidentifier, parts)) else None
+    return _read(_find(name)) if parts[0] not in _NEVER_SENT and all(map(str.isidentifier, parts)) else None
+
+
+def beside_the_script() -> set[str]:
+    """The names of the modules and packages there, whether or not they have been imported."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    home = Path(script).resolve().parent if script else Path.cwd()
+    return {each.name for each in pkgutil.iter_modules([str(home)]) if each.name.isidentifier()} - _NEVER_SENT
+
+
+def is_also_installed(name: str) -> bool:
+    spec = PathFinder.find_spec(name, [*site.getsitepackages(), site.getusersitepackages()])
+    return spec is not None and spec.origin is not None
 
 
 def _spec_of(module: Any) -> ModuleSpec | None:

@@ -9,8 +9,6 @@ import functools
 import importlib.util
 import itertools
 import logging
-import pkgutil
-import site
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -22,7 +20,12 @@ from reef_azbatch.environment.local_files import Members
 from reef_azbatch.storage.folder_contents import Walker
 from reef_azbatch.storage.git_ignore import GitIgnore
 from reef_azbatch.work.snapshots.code_names import with_inner
-from reef_azbatch.work.snapshots.own_modules import NEVER_SENT, OwnModules, find_source
+from reef_azbatch.work.snapshots.own_modules import (
+    OwnModules,
+    beside_the_script,
+    find_source,
+    is_also_installed,
+)
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +75,8 @@ class NeededModules:
         own.update()
         imported = own.imported.keys()
         # An installed package that imports one of these would get the unpatched copy without a word.
-        for name in filter(str.isidentifier, imported | _beside_the_script()):
-            if (name in imported and name in sys.stdlib_module_names) or _is_also_installed(name):
+        for name in filter(str.isidentifier, imported | beside_the_script()):
+            if (name in imported and name in sys.stdlib_module_names) or is_also_installed(name):
                 self._add_whole(name)
         self._follow()
         certain = set(self._files)
@@ -100,7 +103,7 @@ class NeededModules:
     def left_behind(self) -> set[str]:
         """The modules beside the script that `files` went without."""
         sent = {file.partition("/")[0].removesuffix(".py") for file in self._files}
-        return set(filter(str.isidentifier, _beside_the_script())) - sent - NEVER_SENT
+        return beside_the_script() - sent
 
     def _follow(self) -> None:
         while self._pending:
@@ -210,14 +213,3 @@ def _texts(code: CodeType) -> Iterator[str]:
         for text in constant if isinstance(constant, tuple | frozenset) else [constant]:
             if isinstance(text, str) and text.replace(".", "").isidentifier():
                 yield text.strip(".")
-
-
-def _beside_the_script() -> set[str]:
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    home = Path(script).resolve().parent if script else Path.cwd()
-    return {found.name for found in pkgutil.iter_modules([str(home)])}
-
-
-def _is_also_installed(name: str) -> bool:
-    spec = PathFinder.find_spec(name, [*site.getsitepackages(), site.getusersitepackages()])
-    return spec is not None and spec.origin is not None
