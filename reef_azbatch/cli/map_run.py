@@ -96,7 +96,8 @@ def run(
                     if ledger.missing:
                         recorder = Recorder(ledger, plan.retries, folder.work, folder.keep, report.kept)
                         with recorder, manager:
-                            check_blobs(manager, ledger, folder.blob_record, folder.record_blobs)
+                            if record := check_blobs(manager, ledger, folder.blob_record()):
+                                folder.record_blobs(record)
                             CommandRunner(manager, plan, items, recorder, report).run()
             except BrokenPipeError:
                 return EXIT_BROKEN_PIPE

@@ -1,7 +1,7 @@
 """Compares a sweep with its earlier run, so that one set of results never mixes two programs."""
 
 import shlex
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from reef_azbatch.driver.manager import ResourceManager
@@ -69,23 +69,18 @@ def check_variables(
         )
 
 
-def check_blobs(
-    manager: ResourceManager,
-    ledger: Ledger,
-    read: Callable[[], BlobVersions | None],
-    write: Callable[[BlobVersions], object],
-) -> None:
-    """Compare the manager's blobs with the record, or make the record if there is nothing yet to mix."""
+def check_blobs(manager: ResourceManager, ledger: Ledger, record: BlobVersions | None) -> BlobVersions | None:
+    """Compare the manager's blobs with the record. Returns one to store, if there is nothing yet to mix."""
     if not (now := manager._blob_versions()):
-        return
-    if not ledger.done or (record := read()) is None:
-        write(BlobVersions(now))
-        return
+        return None
+    if not ledger.done or record is None:
+        return BlobVersions(now)
     before = record.versions
     for change in _file_differences(before, now, changed(before, now), "The blob"):
         raise BadInput(
             f"The sweep's results so far come from other inputs. {change} Undo that to resume, or start anew."
         )
+    return None
 
 
 def with_own_output(old: Description, new: Description) -> Description:

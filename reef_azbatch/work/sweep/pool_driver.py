@@ -108,12 +108,8 @@ class _Driver:
             self._run(self._store.discard(name))
 
     def _check_blobs(self, manager: ResourceManager) -> None:
-        check_blobs(
-            manager,
-            self.ledger,
-            lambda: self._run(self._store.read(BlobVersions, BLOBS)),
-            lambda record: self._run(self._store.write(BLOBS, record)),
-        )
+        if record := check_blobs(manager, self.ledger, self._run(self._store.read(BlobVersions, BLOBS))):
+            self._run(self._store.write(BLOBS, record))
 
     def _keep(self, entry: Entry, folder: Path) -> None:
         outcome = records.decode(Outcome, (folder / RESULT).read_bytes(), RESULT)
