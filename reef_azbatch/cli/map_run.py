@@ -14,6 +14,7 @@ from reef_azbatch.cli.console import Console
 from reef_azbatch.cli.map_report import Report
 from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE, say
 from reef_azbatch.driver.manager import ResourceManager
+from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_path
 from reef_azbatch.storage.file_scan import Scanned, scan
@@ -22,7 +23,7 @@ from reef_azbatch.work.sweep.changes import changed, check_blobs
 from reef_azbatch.work.sweep.command_runner import CommandRunner
 from reef_azbatch.work.sweep.description import Description, describe, describe_program
 from reef_azbatch.work.sweep.folder import ITEMS, CannotSave, ResultsFolder, saving
-from reef_azbatch.work.sweep.items import LIMITS, ItemList, matching_files, read_lines, unreadable
+from reef_azbatch.work.sweep.items import LIMITS, ItemList, Limits, matching_files, read_lines
 from reef_azbatch.work.sweep.own_output import without_own_output
 from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.printed import Printed
@@ -43,23 +44,26 @@ def choose_folder(settings: Settings, results: str | None) -> tuple[Path, Path]:
 def listed(items: str | None, each: str | None, skip: Path, earlier: Stored | None) -> Iterator[ItemList]:
     """The whole list is read first, so that a bad line is told before anything runs."""
     limits = LIMITS.admitting(earlier[1]) if earlier else LIMITS
+    texts: Iterable[str]
+    if items is None:
+        texts = matching_files(each or "", skip, say, earlier[0].each if earlier else ())
+    else:
+        texts = _lines_of(items, limits)
     with tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
-        texts: Iterable[str]
-        with contextlib.ExitStack() as stack:
-            if items is None:
-                texts = matching_files(each or "", skip, say, earlier[0].each if earlier else ())
-            else:
-                name = "standard input" if items == "-" else items
-                try:
-                    source = stack.enter_context(click.open_file(items, "rb"))
-                except OSError as error:
-                    raise unreadable(name, error) from None
-                if source.isatty():
-                    say("Reading the items from the terminal, one a line. Ctrl-D ends the list.")
-                texts = read_lines(source, name, say, limits)
-            with saving(Path(scratch).parent):
-                found = ItemList.write(Path(scratch, ITEMS), texts, limits)
+        with saving(Path(scratch).parent):
+            found = ItemList.write(Path(scratch, ITEMS), texts, limits)
         yield found
+
+
+def _lines_of(file: str, limits: Limits) -> Iterator[str]:
+    name = "standard input" if file == "-" else file
+    try:
+        with click.open_file(file, "rb") as source:
+            if source.isatty():
+                say("Reading the items from the terminal, one a line. Ctrl-D ends the list.")
+            yield from read_lines(source, name, say, limits)
+    except OSError as error:
+        raise BadInput(f"Cannot read the items in {name}: {error.strerror}. Check the path.") from None
 
 
 def run(

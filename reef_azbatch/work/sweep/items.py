@@ -82,7 +82,7 @@ def read_lines(
     found = warned = False
     text = io.TextIOWrapper(source, encoding="utf-8-sig", errors="surrogateescape")
     blank = 0  # Characters since the last item.
-    for number, line in enumerate(iter(partial(_read_line, text, name, limits.line + 1), ""), start=1):
+    for number, line in enumerate(iter(partial(text.readline, limits.line + 1), ""), start=1):
         try:
             readable = b"\0" not in line.encode()
         except UnicodeEncodeError:
@@ -111,17 +111,6 @@ def read_lines(
         yield item
     if not found:
         raise BadInput(f"There are no items in {name}. Give one on each line.")
-
-
-def _read_line(text: IO[str], name: str, most: int) -> str:
-    try:
-        return text.readline(most)
-    except OSError as error:
-        raise unreadable(name, error) from None
-
-
-def unreadable(name: str, error: OSError) -> BadInput:
-    return BadInput(f"Cannot read the items in {name}: {error.strerror}. Check the path.")
 
 
 def matching_files(

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from reef_azbatch.driver.launch_spec import check_environment
-from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, SizeOptions
-from reef_azbatch.units import parse_count
+from reef_azbatch.driver.manager import SizeOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +19,6 @@ class Plan:
     size: SizeOptions
     retries: int = 0
     timeout: float | None = None
-
-
-def check_containers(count: int | None) -> int | None:
-    if count is None:
-        return None
-    return parse_count(count, "The number of containers", most=MAX_CONTAINERS_PER_REQUEST)
 
 
 def check_env(env: Mapping[str, str] | None) -> dict[str, str]:

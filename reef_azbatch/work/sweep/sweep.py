@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from reef_azbatch.cloud.blob_urls import parse_blob_url
-from reef_azbatch.driver.manager import check_size
+from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, check_size
 from reef_azbatch.errors import BadInput
 from reef_azbatch.jobs import Job, State
 from reef_azbatch.jobs.account import Account, connect, persistent_settings, run
@@ -19,7 +19,7 @@ from reef_azbatch.storage.file_scan import Files
 from reef_azbatch.units import parse_count
 from reef_azbatch.work.sweep import fetching, functions, results, submissions
 from reef_azbatch.work.sweep.fetching import Fetched
-from reef_azbatch.work.sweep.plan import Plan, check_containers, check_env
+from reef_azbatch.work.sweep.plan import Plan, check_env
 from reef_azbatch.work.sweep.results import Result
 from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.store import ROOT, Round, Store
@@ -85,7 +85,7 @@ class Sweep:
         """
         settings = persistent_settings(settings, runs_work=True)
         plan = Plan(
-            containers=check_containers(max_workers),
+            containers=_check_workers(max_workers),
             env=check_env(env),
             size=check_size(cores, memory, gpus),
             retries=parse_count(retries, "retries", least=0),
@@ -163,7 +163,7 @@ class Sweep:
             BadInput: The sweep is still running, or a secret is missing.
         """
         secrets = Secrets.of(check_env(env), [parse_blob_url(url, "A URL with a SAS") for url in sas if url])
-        max_workers = check_containers(max_workers)
+        max_workers = _check_workers(max_workers)
         progress, last = self._require_stopped()
         if progress.state == "succeeded":
             return progress
@@ -212,3 +212,9 @@ class Sweep:
         counts = ledger.count, ledger.done, ledger.failed, ledger.missing
         progress = Progress(self.id, "running" if running else state, *counts, job_id, message)
         return progress, last.number if last else 0, job_state
+
+
+def _check_workers(count: int | None) -> int | None:
+    if count is None:
+        return None
+    return parse_count(count, "The number of containers", most=MAX_CONTAINERS_PER_REQUEST)
