@@ -44,7 +44,6 @@ Aliases = Mapping[str, set[str]]  # What a global stands for: "get" may be {"imp
 
 class NeededModules:
     def __init__(self) -> None:
-        from reef_azbatch.storage.git_ignore import GitIgnore  # A node lacks pathspec.
 
         self._pending: set[str] = set()
         self._seen: set[str] = set()
