@@ -38,8 +38,8 @@ from reef_azbatch import (
 )
 
 STEP_SECONDS = 0.1
-MOST_CONTAINERS = 20
-MOST_LAUNCHES = 40
+MAX_CONTAINERS = 20
+MAX_LAUNCHES = 40
 # It first leaves a mark outside the node's disk, so that a second run cannot hide the first.
 SCRIPT = """
 printf '%s\\t%s\\n' "$TMPDIR" "$PWD" >>"$MARK"
@@ -143,7 +143,7 @@ class Workload:
             request.cancel()
 
     def _request(self, count: int, cores: int) -> Request | None:
-        if self._containers_requested >= MOST_CONTAINERS:
+        if self._containers_requested >= MAX_CONTAINERS:
             return None
         try:
             request = self._manager.request(count, cores=cores)
@@ -156,7 +156,7 @@ class Workload:
         return request
 
     def _launch(self, container: Container) -> None:
-        if len(self._processes) >= MOST_LAUNCHES:
+        if len(self._processes) >= MAX_LAUNCHES:
             return
         dice, name = self._dice, f"launch-{len(self._processes)}"
         missing = dice.random() < 0.05

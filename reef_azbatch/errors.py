@@ -33,7 +33,7 @@ class ServiceError(ReefError):
         self.code = code
 
 
-class PassingError(ServiceError):
+class TransientError(ServiceError):
     """The same call may succeed later."""
 
     retry_after = 0.0

@@ -14,7 +14,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from reef_azbatch.cli.reporting import write_bytes, write_failure
+from reef_azbatch.cli.printing import write_bytes, write_failure
 from reef_azbatch.driver.output import Output
 from reef_azbatch.units import MIB
 

@@ -6,7 +6,7 @@ from functools import partial
 import click
 
 from reef_azbatch.cli.options import load_settings, local_option, settings_option, with_account
-from reef_azbatch.cli.reporting import json_option, print_json, runnable, say
+from reef_azbatch.cli.printing import json_option, print_json, runnable, say
 from reef_azbatch.settings import Settings
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from reef_azbatch.cli.options import env_option, load_settings, results_option, settings_option, with_account
-from reef_azbatch.cli.reporting import (
+from reef_azbatch.cli.printing import (
     failure_code,
     json_option,
     print_json,

@@ -11,8 +11,8 @@ from pathlib import Path
 import click
 
 from reef_azbatch.cli.console import Console
-from reef_azbatch.cli.map_report import Report
-from reef_azbatch.cli.reporting import EXIT_BROKEN_PIPE, say
+from reef_azbatch.cli.map_progress import Report
+from reef_azbatch.cli.printing import EXIT_BROKEN_PIPE, say
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from reef_azbatch.cli.reporting import runnable
+from reef_azbatch.cli.printing import runnable
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST
 from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from reef_azbatch.cli.options import settings_option
-from reef_azbatch.cli.reporting import say, write_bytes, write_failure
+from reef_azbatch.cli.printing import say, write_bytes, write_failure
 from reef_azbatch.errors import BadInput
 from reef_azbatch.settings import Settings
 

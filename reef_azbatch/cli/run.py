@@ -13,15 +13,15 @@ from reef_azbatch.cli.options import (
     results_option,
     settings_option,
 )
-from reef_azbatch.cli.reporting import failure_code
+from reef_azbatch.cli.printing import failure_code
 from reef_azbatch.cli.run_gang import GangOptions, run_gang, tell_notice, tell_outputs
 from reef_azbatch.core.notices import EndReason
 from reef_azbatch.driver.events import Allocated, AllocationFailed, Event, Exited, LaunchFailed, Lost
 from reef_azbatch.driver.launch_spec import LaunchOptions, check_launch
 from reef_azbatch.driver.manager import ResourceManager, check_size
 from reef_azbatch.errors import BadInput, JobEnded
+from reef_azbatch.work.event_loop import follow
 from reef_azbatch.work.fleet import Fleet
-from reef_azbatch.work.follow import follow
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reef_azbatch.cli.console import Console
-from reef_azbatch.cli.reporting import failure_code
+from reef_azbatch.cli.printing import failure_code
 from reef_azbatch.driver.events import Event, EvictionNotice, Exited, Lost, Waiting
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.manager import ResourceManager, SizeOptions
 from reef_azbatch.errors import BadInput, GangFailed
 from reef_azbatch.units import parse_count
-from reef_azbatch.work.follow import follow
+from reef_azbatch.work.event_loop import follow
 from reef_azbatch.work.gang.gang import Gang, GangRestarting, GangStarted, check_gang_launch
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from reef_azbatch.cli.options import count_option, env_option, with_account
-from reef_azbatch.cli.reporting import json_option, print_list, say, settings_file, suggest
+from reef_azbatch.cli.printing import json_option, print_list, say, settings_file, suggest
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import counted
 

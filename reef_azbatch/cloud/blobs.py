@@ -29,7 +29,7 @@ PARALLEL_BLOCKS = 4
 # `clean` removes staged inputs that look unused for a week, so a use is written down this often.
 REFRESH_SECONDS = 86400.0
 # The first include the job's environment and files. A launch uploads a later one again if it is gone.
-MOST_INPUTS_KEPT_FRESH = 20_000
+MAX_INPUTS_KEPT_FRESH = 20_000
 
 
 class ContentChanged(Exception):
@@ -127,7 +127,7 @@ class Blobs:
 
     async def reuse(self, blob: Blob, size: int) -> bool:
         """Whether a staged input is already there. If so, it is safe from `clean` for days to come."""
-        if len(self._inputs) < MOST_INPUTS_KEPT_FRESH:
+        if len(self._inputs) < MAX_INPUTS_KEPT_FRESH:
             self._inputs[blob] = size
         with ignoring(404):
             found = await self._properties(blob, self.transfer_timeout)

@@ -16,7 +16,7 @@ import tenacity
 from azure.core.exceptions import AzureError, DecodeError, HttpResponseError, IncompleteReadError
 from azure.core.pipeline.transport import AioHttpTransport
 
-from reef_azbatch.errors import PassingError, ServiceError
+from reef_azbatch.errors import ServiceError, TransientError
 from reef_azbatch.settings import Account
 
 T = TypeVar("T")
@@ -112,7 +112,7 @@ async def persist(
             on_trouble(error)
 
     retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(PassingError),
+        retry=tenacity.retry_if_exception_type(TransientError),
         stop=tenacity.stop_after_delay(retry_timeout),
         wait=_backoff,
         before_sleep=report,
@@ -124,9 +124,9 @@ async def persist(
     return result
 
 
-def _failure(state: tenacity.RetryCallState) -> PassingError:
+def _failure(state: tenacity.RetryCallState) -> TransientError:
     error = state.outcome.exception() if state.outcome else None
-    assert isinstance(error, PassingError)
+    assert isinstance(error, TransientError)
     return error
 
 
@@ -142,7 +142,7 @@ def _translate(what: str, error: Exception) -> ServiceError:
     response: Any = getattr(error, "response", None)
     broken_reply = isinstance(error, DecodeError | IncompleteReadError)
     if not isinstance(error, HttpResponseError) or response is None or broken_reply:
-        return PassingError(f"Could not {what}: {_first_line(str(error)) or type(error).__name__}.")
+        return TransientError(f"Could not {what}: {_first_line(str(error)) or type(error).__name__}.")
     status: int = response.status_code
     code = str(response.headers.get("x-ms-error-code") or getattr(error.error, "code", None) or "")
     text = _first_line(str(getattr(error.error, "message", None) or error.message))
@@ -153,7 +153,7 @@ def _translate(what: str, error: Exception) -> ServiceError:
     # A token that ran out on its way gets 401, and the next try brings a new one.
     if status not in (401, 408, 429, 500, 502, 503, 504) and code != JOB_QUOTA_CODE:
         return ServiceError(message, status, code)
-    passing = PassingError(message, status, code)
+    passing = TransientError(message, status, code)
     retry_after = response.headers.get("Retry-After", "")
     passing.retry_after = float(retry_after) if retry_after.replace(".", "", 1).isdecimal() else 0.0
     return passing

@@ -7,7 +7,7 @@ from typing import Any
 
 from azure.core.credentials import AccessToken
 
-from reef_azbatch.errors import PassingError, ServiceError
+from reef_azbatch.errors import ServiceError, TransientError
 from reef_azbatch.settings import Account
 
 RENEW_WITHIN_SECONDS = 300
@@ -43,7 +43,7 @@ class Tokens:
                         f"Could not sign in to Azure: {reason}. Run `az login`, or use account keys."
                     ) from error
                 if latest is None or latest.expires_on <= time.time():
-                    raise PassingError(f"Could not renew the Azure sign-in: {reason}.") from error
+                    raise TransientError(f"Could not renew the Azure sign-in: {reason}.") from error
             return self._latest[scopes]
 
     async def close(self) -> None:

@@ -17,7 +17,7 @@ from reef_azbatch.cloud.replies import read_job, word
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import TaskCommand, head_task, shell, task_fields
 from reef_azbatch.core.views import JobState, JobView
-from reef_azbatch.errors import PassingError, ServiceError
+from reef_azbatch.errors import ServiceError, TransientError
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import format_seconds
 
@@ -167,9 +167,9 @@ class Jobs:
             try:
                 await self._extend_lease(lease)
             except ServiceError as error:
-                pause = max(min(interval, 5.0), error.retry_after if isinstance(error, PassingError) else 0)
+                pause = max(min(interval, 5.0), error.retry_after if isinstance(error, TransientError) else 0)
                 # A job that has ended is the poller's to report.
-                if not failing and not isinstance(error, PassingError) and error.status not in (404, 409):
+                if not failing and not isinstance(error, TransientError) and error.status not in (404, 409):
                     left = format_seconds(lease)
                     log.warning("%s The job ends within %s unless this is mended.", error, left)
                 failing = True

@@ -11,7 +11,7 @@ from reef_azbatch.cloud.replies import LIVE_TASK_FIELDS, TASK_FIELDS, read_task,
 from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import TaskCommand, scheduled_task_fields
 from reef_azbatch.core.views import TaskState, TaskView
-from reef_azbatch.errors import PassingError, ServiceError
+from reef_azbatch.errors import ServiceError, TransientError
 from reef_azbatch.settings import Environment
 
 MAX_TASKS_PER_ADD = 100
@@ -39,7 +39,7 @@ def read_add_result(result: models.BatchTaskCreateResult) -> ServiceError | None
     text = ((error.message and error.message.value) or "").partition("\n")[0]
     details = "".join(f" {item.key}: {item.value}." for item in error.error_values or ())
     message = f"Batch rejected the task of container {result.task_id} ({code}): {text}{details}"
-    return (ServiceError if status == "clienterror" else PassingError)(message, code=code)
+    return (ServiceError if status == "clienterror" else TransientError)(message, code=code)
 
 
 class Tasks:
@@ -51,7 +51,7 @@ class Tasks:
     async def add(self, specs: Sequence[TaskSpec], on_trouble: OnTrouble) -> dict[str, ServiceError | None]:
         """Add up to MAX_TASKS_PER_ADD tasks, and return what became of each: None if it now exists.
 
-        A task with a PassingError may be sent again. The SDK's `create_tasks` would hide rejections.
+        A task with a TransientError may be sent again. The SDK's `create_tasks` would hide rejections.
         """
         group = models.BatchTaskGroup(task_values=[_build(spec, self._environment) for spec in specs])
         add = partial(self._client.create_task_collection, self._job_id, group)
@@ -63,7 +63,7 @@ class Tasks:
             half = len(specs) // 2
             return await self.add(specs[:half], on_trouble) | await self.add(specs[half:], on_trouble)
         results = {result.task_id: read_add_result(result) for result in reply.result_values or ()}
-        unanswered = PassingError("Batch's reply left out a task that was added.")
+        unanswered = TransientError("Batch's reply left out a task that was added.")
         return {spec.id: results.get(spec.id, unanswered) for spec in specs}
 
     async def changed_since(self, service_time: float, on_trouble: OnTrouble) -> list[TaskView]:

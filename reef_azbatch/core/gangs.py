@@ -23,7 +23,7 @@ POLLS_BEFORE_GIVING_WAY = 6
 POLLS_OF_REST = 2
 POLLS_PAST_A_NOTICE = 4
 # Both double each time: the wait in case Batch is only slow, and the rest so that two rivals' rests meet.
-MOST_DOUBLINGS = 2
+MAX_DOUBLINGS = 2
 
 
 def advance(state: State, pool: PoolRecord) -> Effects:
@@ -99,7 +99,7 @@ def give_way_if_stuck(state: State, pool: PoolRecord) -> Effects:
         gang.placed, gang.placed_since = placed, state.now
     if not pool.terms.shared or placed in (0, len(gang.members)):
         return
-    unit = poll * 2 ** min(gang.retreats, MOST_DOUBLINGS)
+    unit = poll * 2 ** min(gang.retreats, MAX_DOUBLINGS)
     waited = state.now - gang.placed_since
     if waited >= POLLS_BEFORE_GIVING_WAY * unit * _jitter(gang, "wait") and _is_contested(state, pool):
         gang.resting_until = state.now + POLLS_OF_REST * unit * _jitter(gang, "rest")

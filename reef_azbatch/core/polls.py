@@ -14,7 +14,7 @@ from reef_azbatch.protocol.contract import ShimExit
 # Whatever the lists of changes miss, such as a deleted task, a list of all unfinished tasks finds.
 POLLS_PER_FULL_LISTING = 12
 # When more streams than this are down, the cause is hardly in their tasks.
-MOST_SINGLE_READS = 16
+MAX_SINGLE_READS = 16
 
 
 def on_poll_due(state: State, pool: PoolRecord, _: inputs.PollDue) -> Effects:
@@ -25,7 +25,7 @@ def on_poll_due(state: State, pool: PoolRecord, _: inputs.PollDue) -> Effects:
         yield Poll(pool.name, state.now, Listing.UNFINISHED)
     elif added or pool.departing:
         down = frozenset(record.task_id for record in added if record.shim and not record.shim.connected)
-        doubtful = down if len(down) <= MOST_SINGLE_READS else frozenset()
+        doubtful = down if len(down) <= MAX_SINGLE_READS else frozenset()
         yield Poll(pool.name, state.now, Listing.CHANGED, doubtful)
     else:
         yield Poll(pool.name, state.now, Listing.NONE)

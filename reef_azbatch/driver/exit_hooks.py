@@ -1,4 +1,4 @@
-"""Ends what the program forgot to, as the interpreter exits: the newest first."""
+"""Closes the managers and executors that are still open when Python exits, newest first."""
 
 import concurrent.futures.thread  # noqa: F401  (Its own hook must be registered before ours, to run after it.)
 import contextlib

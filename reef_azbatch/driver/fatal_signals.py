@@ -1,4 +1,4 @@
-"""Ends the open jobs when SIGTERM or SIGHUP is about to kill the process, and then lets it.
+"""Ends the open jobs on SIGTERM or SIGHUP, and then lets the signal kill the process.
 
 The handler stands in only for the default action, and only while there is a job to end. Like that action
 it runs no more of the program: the main thread stays in the handler while another thread ends the jobs.

@@ -22,7 +22,7 @@ from reef_azbatch.core.inputs import Aborted, CloseAsked
 from reef_azbatch.core.machine import Machine
 from reef_azbatch.core.state import PoolTerms, Rules
 from reef_azbatch.driver.batch.job_keeper import JobKeeper
-from reef_azbatch.driver.batch.pool_driver import PoolDriver
+from reef_azbatch.driver.batch.pool_effects import PoolEffects
 from reef_azbatch.driver.batch.task_keeper import ShimTask
 from reef_azbatch.driver.collector import Collector
 from reef_azbatch.driver.event_queue import Dispatcher
@@ -131,7 +131,7 @@ async def _open(
     address = await server.start(*await _addresses(settings, placement.head, Pools(batch)))
 
     shim_task = ShimTask(settings, server.certificate, bootstrap, route, shims, placement.shape)
-    pool = PoolDriver(loop, jobs, tasks, placement, shim_task, settings.poll_interval)
+    pool = PoolEffects(loop, jobs, tasks, placement, shim_task, settings.poll_interval)
     stager = Stager(blobs, identity.id, job_files)
     collector = Collector(blobs, identity.id, settings.results_dir, runner_folder)
     rules = Rules(

@@ -19,7 +19,7 @@ _HEADER = struct.Struct("<?I")
 IN_MEMORY_BYTES = 256 * KIB
 # Ended spools between these sizes share a file, so that thousands take few descriptors and little memory.
 LEAST_SHARED_BYTES = KIB
-MOST_SHARED_BYTES = 8 * MIB
+MAX_SHARED_BYTES = 8 * MIB
 SHARED_STORE_BYTES = 64 * MIB
 
 
@@ -31,7 +31,7 @@ class Output:
     data: bytes
 
 
-class Store:
+class TemporaryStore:
     """A nameless temporary file that only grows, and goes when nothing refers to it."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -66,14 +66,14 @@ def _close(file: IO[bytes]) -> None:
 
 
 # The shared file that is being filled, by process id, since a forked child must not write to its parent's.
-_shared_stores: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
+_shared_stores: weakref.WeakValueDictionary[int, TemporaryStore] = weakref.WeakValueDictionary()
 
 
-def _shared_store() -> Store:
+def _shared_store() -> TemporaryStore:
     store = _shared_stores.get(os.getpid())
     if store is None or store.size >= SHARED_STORE_BYTES:
         # Unbuffered, so that a write that fails on a full disk leaves the rest readable.
-        store = _shared_stores[os.getpid()] = Store(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        store = _shared_stores[os.getpid()] = TemporaryStore(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
     return store
 
 
@@ -92,7 +92,7 @@ class Spool:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._monitor = Monitor()
-        self._store = Store(tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES))  # noqa: SIM115
+        self._store = TemporaryStore(tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES))  # noqa: SIM115
         self._start = 0  # In the store.
         self._end = 0  # From that start.
         self._kept = 0
@@ -121,7 +121,7 @@ class Spool:
 
     def close(self) -> None:
         with self._monitor.lock:
-            if not self._closed and LEAST_SHARED_BYTES < self._end <= MOST_SHARED_BYTES:
+            if not self._closed and LEAST_SHARED_BYTES < self._end <= MAX_SHARED_BYTES:
                 with contextlib.suppress(OSError):  # Then it keeps its own file.
                     store = _shared_store()
                     self._start, self._store = store.append(self._store.read(0, self._end)), store

@@ -8,10 +8,10 @@ from functools import partial
 
 from reef_azbatch.core import effects, inputs, notices
 from reef_azbatch.core.machine import Machine
-from reef_azbatch.driver.batch.pool_driver import PoolDriver
+from reef_azbatch.driver.batch.pool_effects import PoolEffects
 from reef_azbatch.driver.collector import Collector
 from reef_azbatch.driver.event_queue import Dispatcher
-from reef_azbatch.driver.link.shims import Launch, Shims
+from reef_azbatch.driver.link.shims import Shims, StagedLaunch
 from reef_azbatch.driver.loop.clock import AwakeClock
 from reef_azbatch.driver.loop.job_loop import JobLoop
 from reef_azbatch.driver.output_router import OutputRouter
@@ -29,7 +29,7 @@ class Runtime:
     dispatcher: Dispatcher
     journal: Journal
     shims: Shims
-    pools: Mapping[str, PoolDriver]
+    pools: Mapping[str, PoolEffects]
     stager: Stager
     collector: Collector
     router: OutputRouter
@@ -93,11 +93,11 @@ class Runtime:
         return self.dispatcher.containers[container_id]._processes[process_id]
 
     async def _stage(self, process: Process) -> None:
-        launch: Launch | LaunchError
+        launch: StagedLaunch | LaunchError
         try:
             with _failing_only_the_launch():
                 message, grants = await self.stager.stage(process.id, process._spec)
-            launch = Launch(message, grants, process._spec.channel, partial(self.router.route, process))
+            launch = StagedLaunch(message, grants, process._spec.channel, partial(self.router.route, process))
         except LaunchError as error:
             launch = error
         self.loop.tell(inputs.Staged(process.container.id, process.id, launch))

@@ -19,7 +19,7 @@ from reef_azbatch.protocol import archive
 from reef_azbatch.protocol import shim_pb2 as wire
 from reef_azbatch.protocol.contract import MAX_MESSAGE_BYTES
 from reef_azbatch.storage.content import store_input
-from reef_azbatch.storage.file_scan import Entry, LocalPiece, LoneFile, Pack, Piece, Remote, Snapshot
+from reef_azbatch.storage.file_scan import Entry, LocalPiece, LoneFile, Pack, PackedFiles, Piece, Remote
 from reef_azbatch.storage.folder_contents import TIMESTAMP_GRAIN_SECONDS
 from reef_azbatch.storage.layout import input_blob, output_blob, saved_blob
 from reef_azbatch.units import format_size
@@ -139,7 +139,7 @@ class Stager:
         ] + [_StagedInput(item, Grant(url, READ)) for url, item in found]
 
     async def _stage_once(self, piece: LocalPiece) -> wire.Input:
-        if isinstance(piece, Snapshot):
+        if isinstance(piece, PackedFiles):
             return await self._stage(piece)
         newest = max(entry.stamp[2] for entry in _entries(piece)) / 1e9
         key = hashlib.sha256(encode(repr(piece))).digest()  # Not the piece: it may list many files.
@@ -171,7 +171,7 @@ class Stager:
             staged.file.modified_ns = piece.entry.stamp[1] if piece.times else 0
         else:
             staged.archive.SetInParent()
-        staged.shared = not isinstance(piece, Snapshot) and piece.shared
+        staged.shared = not isinstance(piece, PackedFiles) and piece.shared
         return staged
 
     async def _upload(self, piece: LocalPiece, content: IO[bytes], size: int, sha256: str) -> None:
@@ -207,7 +207,7 @@ def _read(piece: LocalPiece) -> tuple[IO[bytes], int, str]:
     content: IO[bytes]
     if isinstance(piece, LoneFile):
         content = piece.entry.source.open("rb")
-    elif isinstance(piece, Snapshot):
+    elif isinstance(piece, PackedFiles):
         content = io.BytesIO(piece.tar)
     else:
         content = io.BytesIO()

@@ -1,4 +1,4 @@
-"""Hands the events of some requests to a function, so that nobody need read them."""
+"""Passes the events of some requests to a function, so that the program needs no event loop for them."""
 
 import asyncio
 import contextlib

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from reef_azbatch.cloud.blobs import Blobs
 from reef_azbatch.environment.local_files import check_total, module_members
-from reef_azbatch.node.bootstrap.plan import Sealed, apply_key, read_sealed
+from reef_azbatch.node.bootstrap.plan import EncryptedFiles, apply_key, read_sealed
 from reef_azbatch.settings import Environment, Settings
 from reef_azbatch.storage.content import store_input, upload_archive
 
@@ -36,7 +36,7 @@ class Shipment:
     user_pins: list[str]
     requirements: str | None = None
     modules: str | None = None
-    lines: Sealed | None = None
+    lines: EncryptedFiles | None = None
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ async def _with_requirements(shipment: Shipment, files: dict[str, Path | bytes],
     if any("://" in text for text in texts.values()):
         plain, key = json.dumps(texts).encode(), secrets.token_hex(32)
         blob = await store_input(blobs, apply_key(key, plain))
-        lines = Sealed(hashlib.sha256(plain).hexdigest(), blob, key)
+        lines = EncryptedFiles(hashlib.sha256(plain).hexdigest(), blob, key)
         files = {name: source for name, source in files.items() if name not in texts}
     return replace(shipment, requirements=await _store_archive(blobs, files), lines=lines)
 

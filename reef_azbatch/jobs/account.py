@@ -15,7 +15,7 @@ from reef_azbatch.cloud.credentials import Tokens
 from reef_azbatch.cloud.jobs import Inventory, JobIdentity, Jobs
 from reef_azbatch.cloud.pools import Pools
 from reef_azbatch.cloud.tasks import Tasks
-from reef_azbatch.errors import BadInput, PassingError, SettingsError
+from reef_azbatch.errors import BadInput, SettingsError, TransientError
 from reef_azbatch.jobs.records import Records, manifest_blob, record_blob
 from reef_azbatch.settings import Settings
 
@@ -27,7 +27,7 @@ PARALLEL_CALLS = 16
 _SLICE_SECONDS = 0.2
 
 
-class Account:
+class AccountClients:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.host = urlsplit(settings.endpoint or "").netloc.lower()
@@ -59,7 +59,7 @@ class Account:
         try:
             return await asyncio.wait_for(call, self.retry_timeout + 1)
         except asyncio.TimeoutError:
-            raise PassingError(
+            raise TransientError(
                 f"Azure did not answer within {self.retry_timeout:g} s. Try again, or raise service_timeout."
             ) from None
 
@@ -101,7 +101,7 @@ def persistent_settings(settings: Settings | None, *, runs_work: bool = False) -
 
 @dataclass(frozen=True)
 class Connection:
-    account: Account
+    account: AccountClients
     _loop: asyncio.AbstractEventLoop
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -116,7 +116,7 @@ class Connection:
 @contextlib.contextmanager
 def connect(settings: Settings) -> Iterator[Connection]:
     """Opens the account on a loop in a thread of its own, since the caller's may be running one."""
-    account = Account(settings)
+    account = AccountClients(settings)
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="reef-azbatch-jobs", daemon=True)
     thread.start()
@@ -143,6 +143,6 @@ def connect(settings: Settings) -> Iterator[Connection]:
                 loop.close()
 
 
-def run(settings: Settings, work: Callable[[Account], Coroutine[Any, Any, T]]) -> T:
+def run(settings: Settings, work: Callable[[AccountClients], Coroutine[Any, Any, T]]) -> T:
     with connect(settings) as connection:
         return connection.run(work(connection.account))

@@ -15,7 +15,7 @@ from reef_azbatch.driver.events import Allocated, AllocationFailed, Waiting
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.emulator.launcher import EmulatorError, EmulatorProcess
 from reef_azbatch.errors import AllocationError, BadInput, ReefError, ServiceError
-from reef_azbatch.jobs.account import Account, run
+from reef_azbatch.jobs.account import AccountClients, run
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import is_loopback, split_address
 from reef_azbatch.storage.layout import input_blob
@@ -196,7 +196,7 @@ class _Checks:
         raise AllocationError("The job ended before a container came.")
 
 
-async def _try_storage(account: Account) -> str:
+async def _try_storage(account: AccountClients) -> str:
     await account.blobs.prepare(retry_timeout=account.retry_timeout)
     # Named as a staged input is, so that `clean` takes one that is left behind.
     probe = input_blob(secrets.token_hex(32))

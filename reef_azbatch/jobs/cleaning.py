@@ -11,7 +11,7 @@ from reef_azbatch.cloud.jobs import JobFacts
 from reef_azbatch.core.views import JobState, TaskState
 from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account, persistent_settings, run
+from reef_azbatch.jobs.account import AccountClients, persistent_settings, run
 from reef_azbatch.jobs.diagnosis import State, read_state, why_ended
 from reef_azbatch.jobs.records import Outcome, Submission
 from reef_azbatch.settings import INPUTS_CONTAINER, Settings
@@ -61,7 +61,7 @@ def clean(settings: Settings | None = None, *, dry_run: bool = False) -> Cleaned
     return run(persistent_settings(settings), partial(_clean, dry_run))
 
 
-async def _clean(dry_run: bool, account: Account) -> Cleaned:
+async def _clean(dry_run: bool, account: AccountClients) -> Cleaned:
     # Blobs first: any job that needs one of them is then in the list of jobs, or touches it again.
     staged = await account.blobs.under(Blob(INPUTS_CONTAINER, f"{LAYOUT}/"))
     removals = Cleaned()
@@ -104,7 +104,7 @@ async def _clean(dry_run: bool, account: Account) -> Cleaned:
     return removals
 
 
-async def _may_run_elsewhere(account: Account, job_id: str, item: Listed) -> bool:
+async def _may_run_elsewhere(account: AccountClients, job_id: str, item: Listed) -> bool:
     """For the locator or manifest of a job that this Batch account does not list."""
     if account.batch.now() - item.modified.timestamp() > LONGEST_TASK_SECONDS:
         return False
@@ -117,7 +117,7 @@ async def _may_run_elsewhere(account: Account, job_id: str, item: Listed) -> boo
     return submission is not None and submission.account != account.host
 
 
-async def _clean_job(account: Account, job: JobFacts, reason: str, dry_run: bool) -> list[Removal]:
+async def _clean_job(account: AccountClients, job: JobFacts, reason: str, dry_run: bool) -> list[Removal]:
     if job.view.is_over and (not job.completed or job.view.state is JobState.DELETED):
         return []  # Batch is at it.
     pool_id = job.pool_id if job.owns_pool else None
@@ -141,7 +141,7 @@ async def _clean_job(account: Account, job: JobFacts, reason: str, dry_run: bool
     return [Removal("job", job.id, reason), *pools]
 
 
-async def _record_outcome(account: Account, job: JobFacts, reason: str) -> None:
+async def _record_outcome(account: AccountClients, job: JobFacts, reason: str) -> None:
     """If only Batch knows how a submitted job ended, write that down before Batch forgets."""
     stored = account.records(job.id)
     names = await stored.sizes()
@@ -155,7 +155,7 @@ async def _record_outcome(account: Account, job: JobFacts, reason: str) -> None:
 
 
 async def _clean_blob(
-    account: Account, item: Listed, kind: Kind, reason: str, dry_run: bool
+    account: AccountClients, item: Listed, kind: Kind, reason: str, dry_run: bool
 ) -> list[Removal]:
     try:
         gone = dry_run or await account.blobs.delete(item)

@@ -1,4 +1,4 @@
-"""Whose a job is, whether its driver is alive, and why a submitted one has not started or left no outcome."""
+"""Finds out who made a job, whether its driver is alive, and why a submitted driver is late or gone."""
 
 import math
 from dataclasses import replace
@@ -15,7 +15,7 @@ from reef_azbatch.cloud.jobs import (
 from reef_azbatch.core.notices import WaitReason
 from reef_azbatch.core.views import JobState, NodeState, TaskState, TaskView
 from reef_azbatch.core.waiting import ordinary_reason, pool_troubles
-from reef_azbatch.jobs.account import Account
+from reef_azbatch.jobs.account import AccountClients
 from reef_azbatch.jobs.records import FAILURE, SUBMITTED_KEY, TASK_ID
 from reef_azbatch.units import format_seconds
 
@@ -36,7 +36,7 @@ class State(str, Enum):
     FOREIGN = "foreign"
 
 
-async def read_state(account: Account, job: JobFacts) -> tuple[State, str]:
+async def read_state(account: AccountClients, job: JobFacts) -> tuple[State, str]:
     """Returns the state and the reason for it. A job is never called orphaned while there is doubt."""
     version = job.metadata.get(FORMAT_KEY)
     if version is None:
@@ -76,7 +76,7 @@ def _seconds(job: JobFacts, key: str) -> float:
         return math.inf
 
 
-async def why_waiting(account: Account, job: JobFacts) -> str:
+async def why_waiting(account: AccountClients, job: JobFacts) -> str:
     """What keeps the driver's task in the queue."""
     if job.view.pool_failure:
         return _refused(job)
@@ -99,7 +99,7 @@ async def why_waiting(account: Account, job: JobFacts) -> str:
     return " ".join(["It needs a slot of a dedicated node.", *(reason.message for reason in reasons)])
 
 
-async def is_stuck(account: Account, job: JobFacts) -> bool:
+async def is_stuck(account: AccountClients, job: JobFacts) -> bool:
     """Whether the driver's queued task can never start. Nobody else resizes or mends a job's own pool."""
     if job.view.pool_failure:
         return True
@@ -114,7 +114,7 @@ async def is_stuck(account: Account, job: JobFacts) -> bool:
     return all(node.state is NodeState.START_TASK_FAILED or node.id in unprepared for node in nodes)
 
 
-async def why_ended(account: Account, job_id: str, job: JobFacts | None, *, started: bool) -> str:
+async def why_ended(account: AccountClients, job_id: str, job: JobFacts | None, *, started: bool) -> str:
     """For a job that is over, although its runner stored no outcome."""
     if report := await account.records(job_id).content(FAILURE):
         return f"Its task failed:\n{report.decode(errors='replace').strip()}"

@@ -19,7 +19,7 @@ import xxhash
 from reef_azbatch.cloud.blobs import Listed
 from reef_azbatch.errors import BadInput, ReefError, ServiceError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account, in_parallel
+from reef_azbatch.jobs.account import AccountClients, in_parallel
 from reef_azbatch.jobs.diagnosis import State
 from reef_azbatch.jobs.records import Outcome
 from reef_azbatch.jobs.status import DriverState, read_status
@@ -52,7 +52,9 @@ class Fetched:
         return not self.conflicts and not self.errors
 
 
-async def fetch(account: Account, job_id: str, folder: Path, *, overwrite: bool, delete: bool) -> Fetched:
+async def fetch(
+    account: AccountClients, job_id: str, folder: Path, *, overwrite: bool, delete: bool
+) -> Fetched:
     status = await read_status(account, job_id)
     if status.state is State.FOREIGN:
         raise BadInput(f"Job {job_id} was not made by reef-azbatch, so there is nothing to fetch.")

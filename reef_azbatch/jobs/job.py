@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from reef_azbatch.cloud.jobs import FORMAT_KEY
-from reef_azbatch.errors import BadInput, PassingError, ReefError, ServiceError
+from reef_azbatch.errors import BadInput, ReefError, ServiceError, TransientError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account, Connection, connect, persistent_settings, run
+from reef_azbatch.jobs.account import AccountClients, Connection, connect, persistent_settings, run
 from reef_azbatch.jobs.diagnosis import State, is_stuck, why_waiting
 from reef_azbatch.jobs.fetching import Fetched, fetch
 from reef_azbatch.jobs.logs import LogChunk, LogReader
@@ -93,7 +93,7 @@ class Job:
                     connection.run(reader.look())
                     while chunk := connection.run(reader.next()):
                         yield chunk
-                except PassingError:
+                except TransientError:
                     if not follow or status.state is State.FINISHED:
                         raise
                 if not follow:
@@ -137,10 +137,10 @@ class Job:
                     with contextlib.suppress(ServiceError):  # One who may only read can still watch.
                         connection.run(account.soon(self._end_if_stuck(account)))
                 status = connection.run(read_status(account, self.id))
-            except PassingError:
+            except TransientError:
                 continue  # The job goes on through an outage, which has been logged, and so does watching.
 
-    async def _end_if_stuck(self, account: Account) -> None:
+    async def _end_if_stuck(self, account: AccountClients) -> None:
         """Its node would bill, and the user wait, until the first lease ran out."""
         job = await account.inventory.job(self.id)
         if job is None or job.view.is_over or not await is_stuck(account, job):
@@ -150,7 +150,7 @@ class Job:
         await account.discard_manifest(job.id)
         await account.records(job.id).write(records.OUTCOME, Outcome(time.time(), error=error))
 
-    async def _cancel(self, force: bool, grace: float, account: Account) -> JobStatus:
+    async def _cancel(self, force: bool, grace: float, account: AccountClients) -> JobStatus:
         job = await account.inventory.job(self.id)
         if job is None or job.view.is_over:
             return await read_status(account, self.id)
@@ -167,7 +167,7 @@ class Job:
             await account.discard_manifest(job.id)
         return await read_status(account, self.id)
 
-    async def _ask_to_end(self, account: Account, job_id: str, grace: float, *, wait: bool) -> None:
+    async def _ask_to_end(self, account: AccountClients, job_id: str, grace: float, *, wait: bool) -> None:
         await account.records(job_id).write(records.CANCEL, Cancel(grace))
         while wait:
             status = await read_status(account, self.id)

@@ -10,7 +10,7 @@ from typing import Literal
 from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.driver.loop.job_loop import wait_until
 from reef_azbatch.errors import ServiceError
-from reef_azbatch.jobs.account import Account
+from reef_azbatch.jobs.account import AccountClients
 from reef_azbatch.jobs.records import LOG_PREFIX, Records, record_blob
 from reef_azbatch.units import MIB
 
@@ -33,7 +33,7 @@ class LogChunk:
 class LogWriter:
     """Stores what is written to the descriptor `inlet`, for as long as `run` runs."""
 
-    def __init__(self, account: Account, job_id: str, run: int, stream: Stream) -> None:
+    def __init__(self, account: AccountClients, job_id: str, run: int, stream: Stream) -> None:
         self._account = account
         self._job_id = job_id
         self._run = run

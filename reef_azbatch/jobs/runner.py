@@ -19,7 +19,7 @@ import psutil
 from reef_azbatch.driver.loop.job_loop import first_of
 from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account
+from reef_azbatch.jobs.account import AccountClients
 from reef_azbatch.jobs.logs import LogWriter
 from reef_azbatch.jobs.records import Cancel, Input, Manifest, Outcome, Run
 from reef_azbatch.jobs.status import describe_rerun
@@ -40,7 +40,7 @@ class _Superseded(Exception):
 
 
 class Runner:
-    def __init__(self, account: Account, job_id: str, manifest: Manifest, folder: Path) -> None:
+    def __init__(self, account: AccountClients, job_id: str, manifest: Manifest, folder: Path) -> None:
         self._account = account
         self._job_id = job_id
         self._manifest = manifest
@@ -175,7 +175,7 @@ async def _serve(manifest: Manifest, folder: Path) -> None:
     settings = Settings.load(os.devnull)
     assert settings.in_job
     patient = settings.replace(service_timeout=settings.orphan_timeout)
-    async with contextlib.aclosing(Account(patient)) as account:
+    async with contextlib.aclosing(AccountClients(patient)) as account:
         runner = Runner(account, settings.in_job, manifest, folder)
         # A handler also undoes any ignoring of SIGINT, which the driver would inherit.
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -10,7 +10,7 @@ from reef_azbatch.cloud.jobs import JobFacts
 from reef_azbatch.core.views import TaskState
 from reef_azbatch.errors import BadInput, ReefError, ServiceError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account, in_parallel
+from reef_azbatch.jobs.account import AccountClients, in_parallel
 from reef_azbatch.jobs.diagnosis import DELETED, State, read_state, why_ended, why_waiting
 from reef_azbatch.jobs.records import Outcome, Run, Submission
 from reef_azbatch.settings import OUTPUTS_CONTAINER
@@ -55,7 +55,7 @@ class JobStatus:
         }
 
 
-async def read_status(account: Account, job_id: str) -> JobStatus:
+async def read_status(account: AccountClients, job_id: str) -> JobStatus:
     # Batch first: if the job is over by then, whatever the runner stored is there to be read.
     job = await account.inventory.job(job_id)
     if job is None and not await account.blobs.under(job_blob(job_id, "")):
@@ -66,7 +66,7 @@ async def read_status(account: Account, job_id: str) -> JobStatus:
     return await _describe(account, job.id if job else job_id, job)
 
 
-async def read_all(account: Account) -> list[JobStatus]:
+async def read_all(account: AccountClients) -> list[JobStatus]:
     """Oldest first. It includes deleted jobs that have left records or outputs."""
     found: dict[str, JobFacts | None] = {job.id: job for job in await account.inventory.jobs()}
     for job_id in await account.blobs.folders(Blob(OUTPUTS_CONTAINER, f"{LAYOUT}/")):
@@ -85,7 +85,7 @@ async def read_all(account: Account) -> list[JobStatus]:
     return sorted(statuses, key=lambda status: (status.created or _moment(0), status.id))
 
 
-async def _describe(account: Account, job_id: str, job: JobFacts | None) -> JobStatus:
+async def _describe(account: AccountClients, job_id: str, job: JobFacts | None) -> JobStatus:
     status = JobStatus(job_id, State.FINISHED, DELETED)
     if job:
         status = JobStatus(job_id, *await read_state(account, job), _moment(job.created), job.pool_id)
@@ -126,7 +126,7 @@ def describe_rerun(run: Run) -> str:
     )
 
 
-async def _under_way(account: Account, job: JobFacts, status: JobStatus) -> JobStatus:
+async def _under_way(account: AccountClients, job: JobFacts, status: JobStatus) -> JobStatus:
     task = await account.tasks(job.id).read(records.TASK_ID)
     driver = DriverState.WAITING
     if task.state is TaskState.QUEUED:

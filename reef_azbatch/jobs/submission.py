@@ -17,7 +17,7 @@ from reef_azbatch.driver.stager import Stager
 from reef_azbatch.environment.bootstrap import Bootstrap, Role
 from reef_azbatch.errors import BadInput, ServiceError, SettingsError
 from reef_azbatch.jobs import records
-from reef_azbatch.jobs.account import Account, persistent_settings, run
+from reef_azbatch.jobs.account import AccountClients, persistent_settings, run
 from reef_azbatch.jobs.job import Job
 from reef_azbatch.jobs.records import Input, Manifest, Submission
 from reef_azbatch.node.thread_limits import OMP, thread_limits
@@ -149,7 +149,9 @@ def settings_for_node(
     return settings.replace(**changes, managed_identity=None, storage_url=None)
 
 
-async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool, account: Account) -> str:
+async def _submit(
+    manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool, account: AccountClients
+) -> str:
     settings, blobs, identity = account.settings, account.blobs, JobIdentity()
     preset = settings.replace(route="auto").with_preset()
     place = partial(choose_placement, preset, account.batch, Head.DRIVER)
@@ -193,7 +195,7 @@ async def _submit(manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool
     return identity.id
 
 
-async def _withdraw(account: Account, job: Jobs) -> None:
+async def _withdraw(account: AccountClients, job: Jobs) -> None:
     """The caller never learns this job's id, so it must not run."""
     # Without its manifest the task fails, which also ends a job whose creation is still on its way.
     await account.discard_manifest(job.id, retry_timeout=5)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from reef_azbatch.cloud.blobs import Blob
 from reef_azbatch.errors import ReefError
-from reef_azbatch.jobs.account import Account, in_parallel
+from reef_azbatch.jobs.account import AccountClients, in_parallel
 from reef_azbatch.jobs.records import FILES, Input, Outcome, record_blob
 from reef_azbatch.node.files.matching import Selection
 from reef_azbatch.protocol import archive
@@ -21,13 +21,13 @@ from reef_azbatch.storage.folder_contents import FORMAT_FILE
 from reef_azbatch.storage.layout import input_blob, job_blob
 
 PARALLEL_UPLOADS = 4
-MOST_SENTENCES = 20
+MAX_SENTENCES = 20
 
 Members = dict[str, Path]
 
 
 class Workspace:
-    def __init__(self, account: Account, job_id: str, runner_folder: Path) -> None:
+    def __init__(self, account: AccountClients, job_id: str, runner_folder: Path) -> None:
         self._account = account
         self._job_id = job_id
         self._shipped: Stamps = {}
@@ -145,5 +145,5 @@ def _make_readable(folder: Path) -> list[Path]:
 
 
 def _shortened(sentences: list[str]) -> list[str]:
-    more = len(sentences) - MOST_SENTENCES
-    return [*sentences[:MOST_SENTENCES], f"The same goes for {more:,} more."] if more > 0 else sentences
+    more = len(sentences) - MAX_SENTENCES
+    return [*sentences[:MAX_SENTENCES], f"The same goes for {more:,} more."] if more > 0 else sentences

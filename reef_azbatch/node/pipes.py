@@ -14,7 +14,7 @@ _READ_BYTES = 64 << 10
 _SMALL_READ_BYTES = 4096
 _REST_SECONDS = 0.005
 # More than a pipe holds, but finite, in case a writer has survived.
-_MOST_FINAL_READS = 256
+_MAX_FINAL_READS = 256
 
 
 class Pipes:
@@ -47,7 +47,7 @@ class Pipes:
     def drain(self) -> None:
         """Send what is left, whatever the window, and close the pipes."""
         for pipe in list(self._open):
-            for _ in range(_MOST_FINAL_READS):
+            for _ in range(_MAX_FINAL_READS):
                 if not self._forward(pipe, _READ_BYTES):
                     break
             self._close(pipe)

@@ -14,13 +14,13 @@ from reef_azbatch.protocol.contract import (
     CHANNEL_CHUNK_BYTES,
     CHANNEL_VARIABLE,
     CHANNEL_WINDOW_BYTES,
-    MOST_TICKETS,
+    MAX_TICKETS,
     TICKET_BYTES,
 )
 from reef_azbatch.protocol.shim_pb2 import ChannelData, Message, Recalled
 
 # More than a socket holds, but finite, in case a writer has survived.
-_MOST_FINAL_READS = 64
+_MAX_FINAL_READS = 64
 _SMALL_READ_BYTES = 16 << 10
 _MANY_TICKETS = 16
 _REST_SECONDS = 0.002
@@ -36,7 +36,7 @@ class Relay:
         self._resources = contextlib.ExitStack()
         self._is_open = False
         self._unwritten = bytearray()
-        self._given: deque[int] = deque(maxlen=MOST_TICKETS + 1)
+        self._given: deque[int] = deque(maxlen=MAX_TICKETS + 1)
         self._last_taken = 0
         self._uncredited = 0
         self._room = CHANNEL_WINDOW_BYTES
@@ -77,7 +77,7 @@ class Relay:
     def close(self) -> None:
         """The process is gone: pass on its remaining data, and say which work it began last."""
         if self._is_open:
-            for _ in range(_MOST_FINAL_READS):
+            for _ in range(_MAX_FINAL_READS):
                 if not self._read():
                     break
             self._take_tickets()
@@ -99,7 +99,7 @@ class Relay:
         left: list[int] = []
         with contextlib.suppress(BlockingIOError):
             if self._is_open:
-                left = array("Q", os.read(self._tickets_out, MOST_TICKETS * TICKET_BYTES)).tolist()
+                left = array("Q", os.read(self._tickets_out, MAX_TICKETS * TICKET_BYTES)).tolist()
         if len(self._given) > len(left):
             self._last_taken = self._given[-len(left) - 1]
         self._given.clear()

@@ -27,7 +27,7 @@ CHANNEL_CHUNK_BYTES = 256 << 10
 # Names two descriptors of the process: a socket for data, and a pipe of tickets.
 CHANNEL_VARIABLE = "REEF_CHANNEL"
 TICKET_BYTES = 8
-MOST_TICKETS = 500  # What the smallest pipe holds.
+MAX_TICKETS = 500  # What the smallest pipe holds.
 
 STDERR_TAIL_BYTES = 4096
 

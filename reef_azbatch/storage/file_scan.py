@@ -34,7 +34,7 @@ PACK_BYTES = 32 * MIB
 # Up to this, each launch gets its own copy of a file or folder. Past it, a read-only link.
 COPY_BYTES = 16 * MIB
 # So little is read on the spot, which leaves the caller free to rewrite or delete it.
-SNAPSHOT_BYTES, SNAPSHOT_FILES = 1 * MIB, 100
+PACKED_NOW_BYTES, PACKED_NOW_FILES = 1 * MIB, 100
 MAX_FILES = 1_000_000
 MAX_BLOBS = 10_000
 # Each costs every node a request, and has a line in every launch's message.
@@ -77,7 +77,7 @@ class Pack:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class PackedFiles:
     tar: bytes = field(repr=False)
     entries: tuple[Entry, ...] = field(repr=False, compare=False)
 
@@ -89,7 +89,7 @@ class Remote:
     taken: frozenset[str] = field(repr=False)  # Where local files land, and so no blob may.
 
 
-LocalPiece = LoneFile | Pack | Snapshot
+LocalPiece = LoneFile | Pack | PackedFiles
 Piece = LocalPiece | Remote
 
 
@@ -119,7 +119,7 @@ def local_entries(pieces: Iterable[Piece]) -> Iterator[Entry]:
             yield piece.entry
         elif isinstance(piece, Pack):
             yield from piece.entries
-        elif isinstance(piece, Snapshot):  # What a folder holds may come and go.
+        elif isinstance(piece, PackedFiles):  # What a folder holds may come and go.
             yield from (entry for entry in piece.entries if entry.source.exists())
 
 
@@ -226,20 +226,20 @@ def _pieces(groups: list[list[Entry]], times: bool) -> Iterator[LocalPiece]:
         shared = sum(entry.size for entry in group) > COPY_BYTES
         small = [each for each in group if each.size <= SMALL_FILE_BYTES and not (times and each.is_folder)]
         small_bytes = sum(entry.size for entry in small)
-        if small and len(small) <= SNAPSHOT_FILES and small_bytes <= SNAPSHOT_BYTES:
+        if small and len(small) <= PACKED_NOW_FILES and small_bytes <= PACKED_NOW_BYTES:
             # What a folder holds may come and go, unlike the files that were named.
-            yield _snapshot(small, times, missing_ok=group is not groups[-1])
+            yield _pack_now(small, times, missing_ok=group is not groups[-1])
         else:
             yield from (Pack(entries, small_bytes > COPY_BYTES, times) for entries in _in_packs(small))
         yield from (LoneFile(entry, shared, times) for entry in group if entry.size > SMALL_FILE_BYTES)
         if times and group:  # The folders come last, since filling one changes its time.
-            yield _snapshot([entry for entry in group if entry.is_folder], times, missing_ok=True)
+            yield _pack_now([entry for entry in group if entry.is_folder], times, missing_ok=True)
 
 
-def _snapshot(entries: list[Entry], times: bool, *, missing_ok: bool) -> Snapshot:
+def _pack_now(entries: list[Entry], times: bool, *, missing_ok: bool) -> PackedFiles:
     tar = io.BytesIO()
     archive.pack([(entry.name, entry.source) for entry in entries], tar, missing_ok=missing_ok, times=times)
-    return Snapshot(tar.getvalue(), tuple(entries))
+    return PackedFiles(tar.getvalue(), tuple(entries))
 
 
 def _in_packs(entries: list[Entry]) -> Iterator[tuple[Entry, ...]]:

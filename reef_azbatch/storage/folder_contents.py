@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 # It marks a job's results folder, and holds the version of that folder's format.
 FORMAT_FILE = ".reef-format"
 SWEEP_FOLDER, SWEEP_LOCK = ".sweep", "lock"  # They mark a map's results folder.
-MOST_NAMES_REPORTED = 8
+MAX_NAMES_REPORTED = 8
 # Some file systems keep times this coarsely, so a file this fresh can change without showing it.
 TIMESTAMP_GRAIN_SECONDS = 2.0
 
@@ -69,7 +69,7 @@ _SECRET_SETTINGS = {setting.name for setting in fields(Settings) if not setting.
 _FIRST_NAME = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s*#.*\n)*\s*[\"']?([\w-]+)[\"']?\s*=")
 # The versions of files in which nothing was found, so that a folder's next launch reads none of them.
 _SEARCHED: set[tuple[int, ...]] = set()
-_MOST_REMEMBERED = 250_000
+_MAX_REMEMBERED = 250_000
 _LEADS_NOWHERE = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 
 
@@ -111,11 +111,11 @@ class Walker:
         told = [(why, path) for path, why in self._left_out.items() if os.path.abspath(path) not in shipped]
         told.sort(key=lambda item: list(Reason).index(item[0]))
         groups: dict[Reason, list[str]] = {}
-        for reason, path in told[:MOST_NAMES_REPORTED]:
+        for reason, path in told[:MAX_NAMES_REPORTED]:
             groups.setdefault(reason, []).append(_shown(path))
         parts = [f"{', '.join(names)} ({reason.value})" for reason, names in groups.items()]
-        if len(told) > MOST_NAMES_REPORTED:
-            parts.append(f"and {len(told) - MOST_NAMES_REPORTED:,} more")
+        if len(told) > MAX_NAMES_REPORTED:
+            parts.append(f"and {len(told) - MAX_NAMES_REPORTED:,} more")
         if parts:
             _warn_once(f"Not shipped: {'; '.join(parts)}. {remedy}", os.getcwd())
 
@@ -253,7 +253,7 @@ def _holds_secrets(path: Path, status: os.stat_result) -> bool:
         content = path.read_bytes()
         if any(key in content for key in keys) or _is_settings(content):
             return True
-        if settled and status.st_ino and len(_SEARCHED) < _MOST_REMEMBERED:
+        if settled and status.st_ino and len(_SEARCHED) < _MAX_REMEMBERED:
             _SEARCHED.add(version)
     return False
 

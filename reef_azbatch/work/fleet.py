@@ -42,7 +42,7 @@ from reef_azbatch.errors import (
     ReefError,
 )
 from reef_azbatch.units import parse_count, parse_seconds
-from reef_azbatch.work.retry import MOST_BROKEN_NODES, Blame, Failures, RetryPolicy, blame_for
+from reef_azbatch.work.retry import MAX_BROKEN_NODES, Blame, Failures, RetryPolicy, blame_for
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class Fleet:
         self._start = start
         self._replace = replace
         self._restart = restart
-        self._policy = RetryPolicy(parse_count(max_failures, "max_failures") - 1, MOST_BROKEN_NODES - 1)
+        self._policy = RetryPolicy(parse_count(max_failures, "max_failures") - 1, MAX_BROKEN_NODES - 1)
         self._max_restarts = math.inf if max_restarts is None else parse_count(max_restarts, "max_restarts")
         self._worked = worked
         self._stable_after = parse_seconds(stable_after, "stable_after")

@@ -21,7 +21,7 @@ from reef_azbatch.cloud.pools import read_pool
 from reef_azbatch.cloud.replies import read_job, read_node, read_task
 from reef_azbatch.cloud.tasks import read_add_result
 from reef_azbatch.core.views import JobState, NodeState, TaskState
-from reef_azbatch.errors import PassingError, ServiceError
+from reef_azbatch.errors import ServiceError, TransientError
 
 pytestmark = needs_recordings
 T = TypeVar("T")
@@ -208,7 +208,7 @@ def test_error(name: str) -> None:
     status, code, words = ERRORS[name]
     error = error_in(name)
     assert (error.status, error.code) == (status, code)
-    assert not isinstance(error, PassingError)
+    assert not isinstance(error, TransientError)
     assert words in str(error)
     assert "RequestId" not in str(error)
 

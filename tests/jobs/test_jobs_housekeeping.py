@@ -14,7 +14,7 @@ from driving import Driver, child, cli, until, variables
 from reef_azbatch import BadInput, jobs
 from reef_azbatch.cloud import blobs
 from reef_azbatch.cloud.batch import Batch
-from reef_azbatch.cloud.inventory import Inventory
+from reef_azbatch.cloud.jobs import Inventory
 from reef_azbatch.jobs import State, cleaning
 
 BRIEF = {"lease": 30, "heartbeat_interval": 0.2, "shim_timeout": 0.5, "orphan_timeout": 0.5}

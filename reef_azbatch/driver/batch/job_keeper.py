@@ -8,7 +8,7 @@ from reef_azbatch.cloud.jobs import Jobs
 from reef_azbatch.cloud.placement import Placement
 from reef_azbatch.cloud.task_options import TaskCommand
 from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors
-from reef_azbatch.errors import PassingError, ServiceError
+from reef_azbatch.errors import ServiceError, TransientError
 from reef_azbatch.settings import Settings
 from reef_azbatch.units import format_seconds
 
@@ -30,7 +30,7 @@ class JobKeeper:
         self._head = head
         try:
             await self._try_to_create()
-        except PassingError as error:
+        except TransientError as error:
             self._keeping = self._loop.spawn(self._keep(error))
         else:
             self._keeping = self._loop.spawn(self._keep(None))
@@ -65,7 +65,7 @@ class JobKeeper:
         await asyncio.shield(self._attempt)
         self.created.set()
 
-    async def _keep(self, failure: PassingError | None) -> None:
+    async def _keep(self, failure: TransientError | None) -> None:
         if failure:
             self._errors.note(failure)
             await asyncio.sleep(failure.retry_after)

@@ -14,7 +14,7 @@ from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors
 from reef_azbatch.errors import ServiceError
 
 # For more nodes than this, one list costs less than asking for each.
-MOST_SINGLE_READS = 4
+MAX_SINGLE_READS = 4
 POLLS_A_LISTING_LASTS = 2
 
 
@@ -60,7 +60,7 @@ class NodeFinder:
         if time.time() - self._listed_at > POLLS_A_LISTING_LASTS * self._interval:
             self._listed = {}
         unknown = node_ids - self._listed.keys()
-        if len(unknown) > MOST_SINGLE_READS:
+        if len(unknown) > MAX_SINGLE_READS:
             self._listed = {node.id: node for node in await self._pools.nodes(pool_id) if node.address}
             self._listed_at, unknown = time.time(), set()
         singles = await asyncio.gather(*(self._pools.node(pool_id, node_id) for node_id in unknown))

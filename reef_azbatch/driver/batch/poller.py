@@ -26,7 +26,7 @@ REST_SECONDS_PER_TASK = 0.003
 
 
 class Poller:
-    """It sets the pace, and the state machine says what to read: that is put in `polls`."""
+    """It decides when to poll. The state machine decides what to read, and that is put in `polls`."""
 
     def __init__(self, loop: JobLoop, jobs: Jobs, tasks: Tasks, route: Route, interval: float) -> None:
         self._loop = loop

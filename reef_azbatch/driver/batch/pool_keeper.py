@@ -1,4 +1,4 @@
-"""Reads and resizes the pool. It sets the pace, and the state machine says what is to be done."""
+"""Reads and resizes the pool. It decides when to look, and the state machine decides what to do."""
 
 import asyncio
 import math
@@ -12,7 +12,7 @@ from reef_azbatch.cloud.pools import Pools
 from reef_azbatch.core import effects, inputs
 from reef_azbatch.core.views import PoolView
 from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors, wait_until
-from reef_azbatch.errors import AllocationError, PassingError, ServiceError
+from reef_azbatch.errors import AllocationError, ServiceError, TransientError
 
 SHORTEST_PAUSE_SECONDS = 0.005
 
@@ -46,7 +46,7 @@ class PoolKeeper:
             except ServiceError as error:
                 self.work.clear()
                 self._errors.note(error)
-                await asyncio.sleep(error.retry_after if isinstance(error, PassingError) else 0)
+                await asyncio.sleep(error.retry_after if isinstance(error, TransientError) else 0)
 
     async def _do(self, effect: effects.PoolEffect, pool_id: str) -> None:
         match effect:

@@ -19,7 +19,7 @@ from reef_azbatch.driver.link.server import Certificate
 from reef_azbatch.driver.link.shims import Shims
 from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors
 from reef_azbatch.environment.bootstrap import Bootstrap, Role
-from reef_azbatch.errors import AllocationError, PassingError, ServiceError
+from reef_azbatch.errors import AllocationError, ServiceError, TransientError
 from reef_azbatch.protocol.contract import ShimVariable
 from reef_azbatch.settings import Timeouts
 
@@ -107,7 +107,7 @@ class TaskKeeper:
         """Remove from `specs` each task whose fate is known, and raise if any is left."""
         passing = None
         for task_id, error in (await self._tasks.add(list(specs.values()), self._errors.note)).items():
-            if isinstance(error, PassingError):
+            if isinstance(error, TransientError):
                 passing = error
             else:
                 del specs[task_id]

@@ -35,7 +35,7 @@ SPARE_DESCRIPTORS = 200
 
 
 @dataclass
-class Launch:
+class StagedLaunch:
     message: wire.Launch = field(repr=False)
     grants: Grants  # All that its shim may read or write for it.
     channel: Channel | None
@@ -71,7 +71,7 @@ class Shims:
                 link.welcome(incarnation)
             case effects.Dismiss(task_id, reason):
                 self._links.pop(task_id).dismissed.set_result(reason)
-            case effects.SendLaunch(launch=Launch() as launch):
+            case effects.SendLaunch(launch=StagedLaunch() as launch):
                 link.launch(launch)
             case effects.SendStop(_, process_id, grace):
                 link.endpoint.send(wire.Message(stop=wire.Stop(process_id=process_id, grace_seconds=grace)))
@@ -105,7 +105,7 @@ class ShimLink:
         self._shims = shims
         self.farewell = farewell_blob(shims.job_id, task_id)
         self._welcomes: dict[str, asyncio.Future[None]] = {}
-        self._launches: dict[str, Launch] = {}
+        self._launches: dict[str, StagedLaunch] = {}
 
     def expect_welcome(self, incarnation: str) -> asyncio.Future[None]:
         """A future that is done once the state machine welcomes this run of the shim."""
@@ -124,7 +124,7 @@ class ShimLink:
         )
         return wire.Frame(welcome=welcome, received=self.endpoint.link.received)
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: StagedLaunch) -> None:
         self._launches[launch.message.process_id] = launch
         self.endpoint.send(wire.Message(launch=launch.message))
         if launch.channel:
@@ -169,7 +169,7 @@ class ShimLink:
         launch = self._launches.get(process_id)
         return launch.channel if launch else None
 
-    def _credit(self, launch: Launch, size: int) -> None:
+    def _credit(self, launch: StagedLaunch, size: int) -> None:
         launch.uncredited += size
         if launch.uncredited >= OUTPUT_WINDOW_BYTES // 4 and launch.message.process_id in self._launches:
             credit = wire.OutputCredit(process_id=launch.message.process_id, size=launch.uncredited)
@@ -188,7 +188,7 @@ class ShimLink:
         return wire.Link(blob=name, error="no launch of this container uses that blob")
 
 
-def _read_exit(launch: Launch, exited: wire.Exited) -> Exit:
+def _read_exit(launch: StagedLaunch, exited: wire.Exited) -> Exit:
     unmatched = tuple(pattern.decode(errors="surrogateescape") for pattern in exited.unmatched_patterns)
     return Exit(
         exit_code=exited.exit_code,

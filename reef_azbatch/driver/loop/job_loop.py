@@ -12,7 +12,7 @@ from reef_azbatch import forks
 from reef_azbatch.core.inputs import Aborted, CallFailing, CallRecovered, Input
 from reef_azbatch.core.notices import WaitReason
 from reef_azbatch.core.views import is_quota_code
-from reef_azbatch.errors import PassingError, ReefError, ServiceError
+from reef_azbatch.errors import ReefError, ServiceError, TransientError
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ class ServiceErrors:
         if self._since is None:
             self._since = time.monotonic()
         quota = is_quota_code(error.code)
-        if quota or not isinstance(error, PassingError) or time.monotonic() - self._since >= QUIET_SECONDS:
+        if quota or not isinstance(error, TransientError) or time.monotonic() - self._since >= QUIET_SECONDS:
             reason = WaitReason.QUOTA if quota else WaitReason.SERVICE_TROUBLE
             self._loop.tell(CallFailing(self._activity, reason, str(error)))
 

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 0.25
 # A worker that closes unasked has probably lost its link. Past this many in a row, each is taken for a crash.
-MOST_CLOSINGS = 5
+MAX_CLOSINGS = 5
 STABLE_SECONDS = 300.0
 QUIET_PAUSE_SECONDS = 10.0
 
@@ -63,7 +63,7 @@ class Workers:
             0,
             start=self._launch,
             restart=lambda _: self._should_restart,
-            max_restarts=None,  # The tasks' `allowed-failures` and MOST_CLOSINGS are the limits.
+            max_restarts=None,  # The tasks' `allowed-failures` and MAX_CLOSINGS are the limits.
             stable_after=STABLE_SECONDS,
             worked=lambda container: container.id in scheduler.once_joined,
             on_event=self._on_event,
@@ -167,7 +167,7 @@ class Workers:
             return False
         self._closings[container] = 1 + (self._closings[container] if exited.run_time < STABLE_SECONDS else 0)
         self._report(logging.WARNING, f"Worker {container.id} lost its scheduler, or closed by itself.")
-        return self._closings[container] > MOST_CLOSINGS
+        return self._closings[container] > MAX_CLOSINGS
 
     async def _settle(self, container: Container, *, crashed: bool, counted: set[Key] | None = None) -> bool:
         had_tasks = await self._scheduler.settle(container.id, crashed=crashed, counted=counted)

@@ -26,7 +26,7 @@ from reef_azbatch.units import MIB, format_size
 log = logging.getLogger(__name__)
 
 # They travel in the result's message, which several processes hold in memory.
-MOST_BYTES = 128 * MIB
+MAX_BYTES = 128 * MIB
 _STREAMS = ("stdout", "stderr")
 _lock = threading.Lock()  # For all executors, since their apps may write the same files.
 _versions = itertools.count(1)
@@ -175,9 +175,9 @@ class DriverFiles:
 
 
 def check_size(what: str, size: int) -> None:
-    if size > MOST_BYTES:
+    if size > MAX_BYTES:
         raise ReefError(
-            f"The app's {what} came to {format_size(size)}, and only {format_size(MOST_BYTES)} can travel "
+            f"The app's {what} came to {format_size(size)}, and only {format_size(MAX_BYTES)} can travel "
             "with it. Have the app store such data in Blob storage, or at an absolute path on a mount of "
             "the pool."
         )

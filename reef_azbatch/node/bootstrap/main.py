@@ -16,9 +16,9 @@ from reef_azbatch.node.bootstrap.plan import (
     REQUIREMENTS_FILE,
     USER_PYTHON,
     BootstrapVariable,
+    EncryptedFiles,
     Plan,
     Recipe,
-    Sealed,
     apply_key,
 )
 from reef_azbatch.node.system.messages import Explained
@@ -107,7 +107,7 @@ class Environments:
             (next(folder.glob("lib/*/site-packages")) / "_reef_modules.pth").write_text(_MODULES_FIRST)
         shutil.rmtree(sources, ignore_errors=True)
 
-    def _unseal(self, sealed: Sealed, into: Path) -> None:
+    def _unseal(self, sealed: EncryptedFiles, into: Path) -> None:
         download(self._plan.links[sealed.blob], sealed.blob, file := into.with_name("sealed"))
         for name, text in json.loads(apply_key(sealed.key, file.read_bytes())).items():
             (into / name).write_text(text, encoding="utf-8")

@@ -13,7 +13,7 @@ USER_PATH = "REEF_USER_PATH"  # Where no environment is built, the folder of the
 
 
 @dataclass(frozen=True)
-class Sealed:
+class EncryptedFiles:
     """An encrypted text. The same text has the same repr, so that a later job finds the environment built."""
 
     checksum: str  # Of the text itself.
@@ -23,7 +23,7 @@ class Sealed:
 
 def read_sealed(values: dict[str, Any]) -> dict[str, Any]:
     """A hook for `json.loads` that restores the field `lines`."""
-    return values | {"lines": Sealed(**values["lines"])} if values.get("lines") else values
+    return values | {"lines": EncryptedFiles(**values["lines"])} if values.get("lines") else values
 
 
 def apply_key(key: str, data: bytes) -> bytes:
@@ -52,7 +52,7 @@ class Recipe:
     limits: list[str] = field(default_factory=list)  # What the user's requirements must stay within.
     requirements: str | None = None  # A blob.
     modules: str | None = None  # A blob.
-    lines: Sealed | None = None  # The two files of requirements, if they may hold a password.
+    lines: EncryptedFiles | None = None  # The two files of requirements, if they may hold a password.
 
     @property
     def blobs(self) -> list[str]:

@@ -70,7 +70,7 @@ class Runner:
         self._intake.forget(ticket)
         if not self._wire.is_ours:
             os._exit(1)  # A forked child has returned from the call.
-        # Only the driver knows whether it sent SIGTERM, so a call that it stopped gets no verdict here.
+        # Only the driver knows whether it sent SIGTERM, so a call that it stopped gets no reply.
         if not (self._closing and kind is Kind.STOPPED):
             self._wire.send(kind, ticket, *body)
 

@@ -20,7 +20,7 @@ from reef_azbatch.protocol.shim_pb2 import Input
 _PARALLEL_DOWNLOADS = 8
 # Each input of a round holds a descriptor until it is placed.
 _INPUTS_PER_ROUND = 64
-_MOST_STALLED_ROUNDS = 3
+_MAX_STALLED_ROUNDS = 3
 # Making room reads the whole cache, too slow to repeat for every round of a prefix of small blobs.
 _BYTES_BETWEEN_TRIMS = 64 << 20
 
@@ -61,7 +61,7 @@ class Inputs:
                     await asyncio.gather(*map(asyncio.shield, pins))
                     remaining = await self._place(remaining, folder, links)
                 stalled = stalled + 1 if len(remaining) == before else 0
-                if stalled == _MOST_STALLED_ROUNDS:
+                if stalled == _MAX_STALLED_ROUNDS:
                     raise Explained(
                         "A file in the node's cache keeps being changed. "
                         "Check that no process writes to a large input, which is shared; copy it first."

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from reef_azbatch.node.files.storage import Abandoned, Forbidden
 from reef_azbatch.protocol.shim_pb2 import Link, Links, Message, NeedLinks
 
-MOST_NAMES_PER_REQUEST = 500
+MAX_NAMES_PER_REQUEST = 500
 _RENEW_AFTER_ERROR_SECONDS = 5.0
 _SHORTEST_RENEWAL_SECONDS = 0.1
 
@@ -110,5 +110,5 @@ class SignedLinks:
 
     def _send_requests(self) -> None:
         blobs, self._unsent = self._unsent, []
-        for start in range(0, len(blobs), MOST_NAMES_PER_REQUEST):
-            self._send(Message(need_links=NeedLinks(blobs=blobs[start : start + MOST_NAMES_PER_REQUEST])))
+        for start in range(0, len(blobs), MAX_NAMES_PER_REQUEST):
+            self._send(Message(need_links=NeedLinks(blobs=blobs[start : start + MAX_NAMES_PER_REQUEST])))

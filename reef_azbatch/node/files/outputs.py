@@ -16,7 +16,7 @@ from reef_azbatch.node.system.threads import Threads
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol.shim_pb2 import Exited, StoredOutputs
 
-MOST_PROBLEMS = 20
+MAX_PROBLEMS = 20
 _PARALLEL_UPLOADS = 4
 _DRIVER_AWAY_SECONDS = 30
 _PARALLEL_PLAIN_UPLOADS = 8
@@ -46,8 +46,8 @@ class Outputs:
         else:
             stored, problems = await self._store_tar(selection.members, blob)
         problems += selection.problems
-        if more := len(problems[MOST_PROBLEMS:]):
-            problems[MOST_PROBLEMS:] = [f"There were {more} more such problems."]
+        if more := len(problems[MAX_PROBLEMS:]):
+            problems[MAX_PROBLEMS:] = [f"There were {more} more such problems."]
         exited.output_errors.extend(map(presentable, problems))
         exited.unmatched_patterns.extend(map(os.fsencode, selection.unmatched))
         if stored is not None:

@@ -7,7 +7,7 @@ from concurrent.futures import BrokenExecutor
 from reef_azbatch.work.executor import state
 from reef_azbatch.work.executor.scheduler import Scheduler
 from reef_azbatch.work.executor.state import Size, SizeQueue, WorkerSlot
-from reef_azbatch.work.retry import MOST_BROKEN_NODES, Blame, RetryPolicy
+from reef_azbatch.work.retry import MAX_BROKEN_NODES, Blame, RetryPolicy
 
 LONGEST_LULL_SECONDS = 60.0
 FALSE_STARTS_FOR_EACH_WORKER = 3
@@ -93,7 +93,7 @@ class Autoscaler(Scheduler):
         counted = worker in queue.workers
         queue.workers.discard(worker)
         most = queue.most_workers
-        policy = RetryPolicy(FALSE_STARTS_FOR_EACH_WORKER * most - 1, MOST_BROKEN_NODES * most - 1)
+        policy = RetryPolicy(FALSE_STARTS_FOR_EACH_WORKER * most - 1, MAX_BROKEN_NODES * most - 1)
         if not policy.allows(queue.false_starts):
             broken = BrokenExecutor(f"Evaluators keep dying before their first call. {end.error}")
             broken.__cause__ = end.error

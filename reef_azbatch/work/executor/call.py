@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from reef_azbatch.driver.events import Posted
-from reef_azbatch.driver.output import Store
+from reef_azbatch.driver.output import TemporaryStore
 from reef_azbatch.errors import ReefError
 from reef_azbatch.protocol import by_value, values
 from reef_azbatch.protocol.calls import Body, Kind
@@ -42,7 +42,7 @@ class Messages:
     """A call's unread messages. A long queue moves to disk, since nobody may ever read it."""
 
     def __init__(self) -> None:
-        self._store: Store | None = None  # Only while it holds any.
+        self._store: TemporaryStore | None = None  # Only while it holds any.
         self._start = 0
         self._failure = ""
 
@@ -53,7 +53,7 @@ class Messages:
         if self._failure:
             return
         try:
-            store = self._store or Store(tempfile.SpooledTemporaryFile(4 * MIB, buffering=0))  # noqa: SIM115
+            store = self._store or TemporaryStore(tempfile.SpooledTemporaryFile(4 * MIB, buffering=0))  # noqa: SIM115
             store.append(_LENGTH.pack(len(message)) + message)
             self._store = store
         except OSError as error:

@@ -1,4 +1,4 @@
-"""A `Future` of two objects instead of a dozen, since collecting garbage was most of a call's cost.
+"""A lighter `Future`. The standard one allocates a dozen objects, and collecting those is most of its cost.
 
 It keeps the private fields that `wait` and `as_completed` use. No other module touches those.
 """

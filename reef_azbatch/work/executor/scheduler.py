@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 
 from reef_azbatch.errors import CallStopped
-from reef_azbatch.protocol.contract import MOST_TICKETS
+from reef_azbatch.protocol.contract import MAX_TICKETS
 from reef_azbatch.work.executor import state
 from reef_azbatch.work.executor.state import CallRecord, Size, SizeQueue, WorkerSlot
 from reef_azbatch.work.executor.window import SLOW_FACTOR
@@ -209,7 +209,7 @@ class Scheduler:
             or (worker.cancels_until and self._clock() < worker.cancels_until)
         ):
             return 0 if worker.calls else 1
-        return min(worker.window.size if self._paced else MOST_TICKETS, worker.calls_left) - len(worker.calls)
+        return min(worker.window.size if self._paced else MAX_TICKETS, worker.calls_left) - len(worker.calls)
 
     def _queue_for(self, worker: WorkerSlot) -> SizeQueue | None:
         """Its own queue first, since no smaller worker can help there."""

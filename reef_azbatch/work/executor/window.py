@@ -2,7 +2,7 @@
 
 import math
 
-from reef_azbatch.protocol.contract import MOST_TICKETS
+from reef_azbatch.protocol.contract import MAX_TICKETS
 
 # The work that is sent ahead, on top of what hides the way there and back.
 AHEAD_SECONDS = 0.05
@@ -33,4 +33,4 @@ class PipelineWindow:
         self.usual_seconds = max(1e-6, self._seconds / self._calls)
         # While the link sets the pace, a window is used up in one round trip. Allowing two doubles it.
         ahead = AHEAD_SECONDS + 2 * round_trip
-        self.size = min(MOST_TICKETS, 1 + math.ceil(ahead / self.usual_seconds))
+        self.size = min(MAX_TICKETS, 1 + math.ceil(ahead / self.usual_seconds))

@@ -67,7 +67,7 @@ class _Callable(NamedTuple):
 
 class _Recent(NamedTuple):
     callable: _Callable
-    others: Sequence[Holder]  # Those of the arguments.
+    others: Sequence[Holder]  # Those of the arguments, which only this keeps alive.
     snapshot: Snapshot
     size: int  # Of what nothing else keeps.
 

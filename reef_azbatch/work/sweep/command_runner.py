@@ -31,8 +31,8 @@ from reef_azbatch.errors import (
     LaunchCancelled,
     LaunchError,
 )
+from reef_azbatch.work.event_loop import follow
 from reef_azbatch.work.fleet import Fleet
-from reef_azbatch.work.follow import follow
 from reef_azbatch.work.retry import Blame, blame_for
 from reef_azbatch.work.sweep.items import Item, place_of
 from reef_azbatch.work.sweep.plan import Plan

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reef_azbatch.errors import BadInput, ReefError
-from reef_azbatch.jobs.account import Account, in_parallel
+from reef_azbatch.jobs.account import AccountClients, in_parallel
 from reef_azbatch.jobs.records import FILES, Records
 from reef_azbatch.journal.records import SUBMITTED_FOLDER, SUFFIX
 from reef_azbatch.work.sweep.description import Description
@@ -26,7 +26,7 @@ class Fetched:
     unchanged: int  # Those that were there already.
 
 
-async def fetch(account: Account, id: str, path: Path, *, verify: bool) -> Fetched:
+async def fetch(account: AccountClients, id: str, path: Path, *, verify: bool) -> Fetched:
     """Nothing that is in the folder is changed, so this can be repeated, also after a crash."""
     store = Store(account.blobs, id)
     description = await store.description()

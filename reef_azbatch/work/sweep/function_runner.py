@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from reef_azbatch.errors import ContainerLost, EvaluatorDied, PythonMismatch, ReefError
 from reef_azbatch.units import MIB
+from reef_azbatch.work.event_loop import TICK_SECONDS
 from reef_azbatch.work.executor.executor import Executor
-from reef_azbatch.work.follow import TICK_SECONDS
 from reef_azbatch.work.retry import Blame
 from reef_azbatch.work.snapshots import own_modules
 from reef_azbatch.work.sweep import launch

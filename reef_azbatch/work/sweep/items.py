@@ -20,7 +20,7 @@ from reef_azbatch.storage.folder_contents import holds_a_sweep, is_left_out
 from reef_azbatch.units import MIB, format_size
 from reef_azbatch.work.sweep.own_output import is_own_output
 
-MOST_NAMES_SAID = 5
+MAX_NAMES_SAID = 5
 
 
 @dataclass(frozen=True)
@@ -151,8 +151,8 @@ def matching_files(
         else:
             passed.append(text)
     if passed:
-        names = ", ".join(map(repr, heapq.nsmallest(MOST_NAMES_SAID, passed)))
-        more = f" and {len(passed) - MOST_NAMES_SAID:,} more" if len(passed) > MOST_NAMES_SAID else ""
+        names = ", ".join(map(repr, heapq.nsmallest(MAX_NAMES_SAID, passed)))
+        more = f" and {len(passed) - MAX_NAMES_SAID:,} more" if len(passed) > MAX_NAMES_SAID else ""
         warn(
             f"--each passes over {names}{more}: secrets, version control, virtual environments, editors' "
             "files and results are no items. To ship one, spell out its name in the pattern."

@@ -11,7 +11,7 @@ from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.cloud.placement import Head, choose_placement
 from reef_azbatch.environment.local_files import Members
 from reef_azbatch.errors import BadInput, ReefError
-from reef_azbatch.jobs.account import Account, Connection, connect
+from reef_azbatch.jobs.account import AccountClients, Connection, connect
 from reef_azbatch.jobs.submission import settings_for_node
 from reef_azbatch.settings import Settings
 from reef_azbatch.storage.file_scan import Files, Remote, scan
@@ -25,7 +25,7 @@ from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.secrets import Secrets
 from reef_azbatch.work.sweep.store import INPUTS, LAUNCH, REQUIREMENTS, Round, Store, new_id
 
-_DRIVER = "from reef_azbatch.work.sweep.pool_driver import main\n\nmain()\n"
+_DRIVER = "from reef_azbatch.work.sweep.detached_driver import main\n\nmain()\n"
 
 
 def start(
@@ -127,7 +127,7 @@ def resume(
         _submit(connection, id, number, settings, containers, send_keys, secrets)
 
 
-async def _check_pool(account: Account, plan: Plan, send_keys: bool) -> None:
+async def _check_pool(account: AccountClients, plan: Plan, send_keys: bool) -> None:
     """What would be refused later anyway, but only after a long upload."""
     settings, identities = account.settings, tuple[str, ...]()
     if settings.pool_id:  # Placing only reads an existing pool, but it would create a named one.

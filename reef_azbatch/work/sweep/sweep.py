@@ -11,7 +11,7 @@ from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, check_size
 from reef_azbatch.errors import BadInput
 from reef_azbatch.jobs import Job, State
-from reef_azbatch.jobs.account import Account, connect, persistent_settings, run
+from reef_azbatch.jobs.account import AccountClients, connect, persistent_settings, run
 from reef_azbatch.jobs.status import read_status
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_batch_id, parse_path
@@ -107,7 +107,7 @@ class Sweep:
     def job(self) -> Job:
         """The latest job, which has the driver's log."""
 
-        async def find(account: Account) -> Round | None:
+        async def find(account: AccountClients) -> Round | None:
             await (store := Store(account.blobs, self.id)).description()
             return await store.last_round()
 
@@ -194,7 +194,7 @@ class Sweep:
             self.job().cancel(force=True)
         return progress, last
 
-    async def _look(self, account: Account) -> tuple[Progress, int, State | None]:
+    async def _look(self, account: AccountClients) -> tuple[Progress, int, State | None]:
         """With the number of the latest round, and its job's state."""
         store = Store(account.blobs, self.id)
         description, last = await store.description(), await store.last_round()

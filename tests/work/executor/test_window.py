@@ -1,6 +1,6 @@
 import pytest
 
-from reef_azbatch.protocol.contract import MOST_TICKETS
+from reef_azbatch.protocol.contract import MAX_TICKETS
 from reef_azbatch.work.executor.window import PipelineWindow
 
 
@@ -12,7 +12,7 @@ def test_short_calls_fill_the_window_however_far_the_node_is(round_trip):
         rest = pace.size - 1
         pace.note(1, round_trip, round_trip)
         pace.note(rest, rest * 20e-6, round_trip)
-    assert pace.size == MOST_TICKETS
+    assert pace.size == MAX_TICKETS
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def test_short_calls_fill_the_window_however_far_the_node_is(round_trip):
 def test_one_longer_call_after_many_short_ones_closes_the_window(seconds, round_trip, window):
     pace = PipelineWindow()
     pace.note(5000, 0.1, round_trip)
-    assert pace.size == MOST_TICKETS
+    assert pace.size == MAX_TICKETS
     pace.note(1, seconds, round_trip)
     assert pace.size == window
 

@@ -11,7 +11,7 @@ from reef_azbatch.errors import ReefError
 TICK_SECONDS = 0.1
 
 
-class Work(Protocol):
+class EventHandler(Protocol):
     def handle(self, event: Event) -> None: ...
 
     def tick(self) -> None:
@@ -21,7 +21,7 @@ class Work(Protocol):
         """The manager is about to be closed early."""
 
 
-def follow(manager: ResourceManager, observe: Callable[[Event], None], work: Work) -> None:
+def follow(manager: ResourceManager, observe: Callable[[Event], None], work: EventHandler) -> None:
     """Show each event to a fleet or a gang and then to `work`, on this thread, until nothing is held.
 
     Any other way out, such as Ctrl-C, closes the manager, and `work` still hears how its processes ended.

@@ -8,7 +8,7 @@ import pytest
 from scripted_driver import wait_until
 from scripted_storage import SIGNATURE
 
-from reef_azbatch.node.files.outputs import MOST_PROBLEMS
+from reef_azbatch.node.files.outputs import MAX_PROBLEMS
 from reef_azbatch.node.files.storage import BLOCK_BYTES
 from reef_azbatch.protocol import shim_pb2 as pb
 
@@ -202,7 +202,7 @@ def test_nothing_is_uploaded_when_nothing_matches_and_problems_are_capped(driver
     end = driver.end(driver.launch("true", output_patterns=patterns, output_blob="nothing"))
 
     assert not end.HasField("outputs")
-    assert len(end.output_errors) == MOST_PROBLEMS + 1
+    assert len(end.output_errors) == MAX_PROBLEMS + 1
     assert "nothing" not in storage.blobs
 
 

@@ -23,7 +23,7 @@ LONGEST_EXAMINATION_SECONDS = 10.0
 PARALLEL_EXAMINATIONS = 32
 
 
-class PoolDriver:
+class PoolEffects:
     def __init__(
         self,
         loop: JobLoop,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import ReefError
-from reef_azbatch.jobs.account import Account, Connection, connect
+from reef_azbatch.jobs.account import AccountClients, Connection, connect
 from reef_azbatch.settings import Settings
 from reef_azbatch.storage import records
 from reef_azbatch.storage.file_scan import StrPath
@@ -60,7 +60,7 @@ class _Driver:
         self._home = home
         self.ledger = self._run(self._enter(connection.account))
 
-    async def _enter(self, account: Account) -> Ledger:
+    async def _enter(self, account: AccountClients) -> Ledger:
         store, number = self._store, self._round
         description, last = await store.description(), await store.last_round()
         if last and last.number > number:
