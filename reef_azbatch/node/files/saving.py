@@ -86,6 +86,9 @@ class _Saver:
                 else:
                     os.link(self._work / path, links / path)
             stamps = stamps_in(links, self._name)
+            for path in (self._name, *(path for path, (number, _, _) in stamps.items() if not number)):
+                status = (self._work / path).stat()  # Now, since a folder may go during the upload.
+                os.utime(links / path, ns=(status.st_atime_ns, status.st_mtime_ns))
             if any(now != still[path] and now[0] == still[path][0] for path, now in stamps.items()):
                 return
             small = {path for path, (number, size, _) in stamps.items() if number and size <= LARGEST_COPY}
@@ -94,9 +97,7 @@ class _Saver:
             if stamps_in(links, self._name) != stamps:
                 return
             upload = Upload(self._storage, self._blob)
-            roots = {path: links for path, stamp in stamps.items() if stamp[0]} | dict.fromkeys(small, copies)
-            # Only the real folders have the right times.
-            members = ((path, roots.get(path, self._work) / path) for path in (self._name, *stamps))
+            members = ((path, (copies if path in small else links) / path) for path in (self._name, *stamps))
             archive.pack(members, cast(IO[bytes], upload), times=True)
             self._changed_in_upload = {
                 path for path, _ in stamps_in(links, self._name).items() - stamps.items()
