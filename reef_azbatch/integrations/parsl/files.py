@@ -158,6 +158,8 @@ class DriverFiles:
         old_mode, old = read(path)
         seen = there.size == len(old) and there.begins(old)
         appended = copy.mode and not copy.stream and there.begins(copy.data)
+        # A rewrite can begin as the old file did, so only whole lines count.
+        appended = appended and all(part[-1:] in b"\n" for part in (copy.data[: there.size], copy.data))
         mode, data, keep = copy.mode, copy.data, False
         if old_mode and not seen and appended and (here.begins(old) or len(data) == there.size):
             _append(path, data[there.size :])
