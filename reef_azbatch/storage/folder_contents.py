@@ -62,7 +62,8 @@ _VERSION_CONTROL = _any_of(".git", ".hg", ".svn", ".bzr", ".jj")
 _LITTER = _any_of("__pycache__", ".DS_Store", ".ipynb_checkpoints", ".#*", "#*#", "*~", ".*.sw[a-p]")
 _LITTER_IN_CODE = _any_of("*.pyc", "*.egg-info", ".cache", ".*_cache", ".hypothesis", ".idea", ".vscode")
 _ENVIRONMENTS_IN_CODE = (".venv", ".tox", ".nox", "node_modules")
-_LARGEST_SEARCHED_FILE, _LARGEST_SETTINGS_FILE = 16 << 20, 256 << 10
+_LARGEST_SETTINGS_FILE = 256 << 10
+_SEARCHED_AT_ONCE, _LONGEST_KEY = 1 << 20, 1 << 10
 _SETTINGS = {setting.name for setting in fields(Settings)}
 _SECRET_SETTINGS = {setting.name for setting in fields(Settings) if not setting.repr}
 # Only a file that begins by setting one of ours is worth parsing.
@@ -246,13 +247,18 @@ def _holds_secrets(path: Path, status: os.stat_result) -> bool:
     """Whether it holds a key in use, or is the settings file of an account that this process never used."""
     keys = tuple(KEYS_LOADED)  # They are only ever added to.
     version = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, len(keys)
-    if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_SEARCHED_FILE or version in _SEARCHED:
+    if not stat.S_ISREG(status.st_mode) or version in _SEARCHED:
         return False
     settled = time.time() - max(status.st_mtime, status.st_ctime) > TIMESTAMP_GRAIN_SECONDS
-    with contextlib.suppress(OSError):  # What cannot be read is refused when it is to be shipped.
-        content = path.read_bytes()
-        if any(key in content for key in keys) or _is_settings(content):
+    # What cannot be read is refused when it is to be shipped.
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        content = file.read(_SEARCHED_AT_ONCE)
+        if _is_settings(content):
             return True
+        while content and keys:
+            if any(key in content for key in keys):
+                return True
+            content = (more := file.read(_SEARCHED_AT_ONCE)) and content[-_LONGEST_KEY:] + more
         if settled and status.st_ino and len(_SEARCHED) < _MAX_REMEMBERED:
             _SEARCHED.add(version)
     return False

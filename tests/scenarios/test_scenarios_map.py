@@ -139,19 +139,19 @@ def test_a_changed_variable_is_named_and_stops_a_resumption_unless_it_is_allowed
 
 
 @pytest.mark.slow
-def test_a_rotated_token_is_named_and_goes_on_and_no_value_is_stored():
+def test_a_rotated_token_goes_on_and_no_value_is_stored():
     write({"items.txt": "a\nbad\n"})
     with_variables("HF_TOKEN=hunter2-old", "COPY=hunter2-old", options=())
     first = json.loads(Path("out/sweep.json").read_text())
 
     done = with_variables("HF_TOKEN=hunter2-new", "COPY=hunter2-old")
 
-    assert (names("failed"), "HF_TOKEN" in done.stderr) == (["2.1", "2.2"], True)
+    assert (names("failed"), list(first["env"])) == (["2.1", "2.2"], ["COPY"])
     assert "hunter2" not in f"{tree('out')} {done.stderr}"
     shutil.rmtree("out")
     with_variables("HF_TOKEN=hunter2-old", "COPY=hunter2-old", options=())
     second = json.loads(Path("out/sweep.json").read_text())
-    assert len({*first["env"].values(), *second["env"].values()}) == 4
+    assert first["env"]["COPY"] != second["env"]["COPY"]
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -133,7 +134,10 @@ def use(key):
 def test_any_file_that_holds_a_key_in_use_stays_unless_it_is_named(caplog):
     use(key := new_key())
     escaped = json.dumps({"key": key}).replace("+", "\\u002B").replace("/", "\\/")
-    files = {"a.py": f"KEY = {key!r}", "b.json": escaped, "c.ipynb": key.rjust(16 << 20)}
+    across_two_reads = (
+        " " * ((20 << 20) - key.index(part := max(re.split("[+/=]", key), key=len)) - len(part) // 2) + key
+    )
+    files = {"a.py": f"KEY = {key!r}", "b.json": escaped, "c.ipynb": across_two_reads}
     files |= {f"{name}.txt": key.encode(name) for name in ("utf-16", "utf-16-be")}
     write(files | {"plain.py": new_key()}, "app")
 
@@ -154,13 +158,13 @@ def test_a_file_is_searched_again_only_if_it_or_the_keys_have_changed(monkeypatc
     monkeypatch.setattr(folder_contents, "TIMESTAMP_GRAIN_SECONDS", -60)
     use(first := new_key())
     write({"a.py": "", "b.py": (second := new_key())})
-    read, read_bytes = [], Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or read_bytes(path))
+    searched = []
+    monkeypatch.setattr(folder_contents, "_is_settings", lambda content: searched.append(content.decode()))
 
     assert names(".") == names(".") == {"a.py", "b.py"}
     write({"a.py": first})
     assert names(".") == {"b.py"}
-    assert read == ["a.py", "b.py", "a.py"]
+    assert searched == ["", second, first]
     use(second)
     assert names(".") == set()
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import BadInput
-from reef_azbatch.protocol.redaction import CREDENTIAL
 from reef_azbatch.storage.folder_contents import FORMAT_FILE, SWEEP_FOLDER, SWEEP_LOCK, is_left_out
 from reef_azbatch.work.sweep.description import LOOSE, OWN_OUTPUT, Description
 from reef_azbatch.work.sweep.items import ItemList
@@ -58,10 +57,7 @@ def check_variables(
     where: str,
     remedy: str,
 ) -> None:
-    # A credential says who may run the sweep, and not what it computes.
-    if names := [
-        name for name in changed(old, new) if name not in allowed and not CREDENTIAL.fullmatch(name)
-    ]:
+    if names := [name for name in changed(old, new) if name not in allowed]:
         options = shlex.join(word for name in names for word in ("--allow-env-change", name))
         raise BadInput(
             f"The results {where} come from a run whose --env differs in {', '.join(names)}. Undo that to "

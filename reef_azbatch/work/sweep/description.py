@@ -11,7 +11,7 @@ from pathlib import Path
 from reef_azbatch.environment.local_files import module_members
 from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol import archive
-from reef_azbatch.protocol.redaction import redact
+from reef_azbatch.protocol.redaction import CREDENTIAL, redact
 from reef_azbatch.settings import Settings
 from reef_azbatch.storage.file_scan import Piece, Remote, local_entries
 from reef_azbatch.work.sweep.items import ItemList
@@ -83,12 +83,16 @@ def describe(
 
 
 def hash_variables(env: Mapping[str, str], salt: str) -> dict[str, str]:
-    """Slow and short, so that guessing a value is costly and a match among many guesses proves little."""
+    """Slow and short, so that guessing a value is costly and a match among many guesses proves little.
+
+    A credential says who may run the sweep, and not what it computes, so nothing of it is kept.
+    """
     return {
         name: hashlib.scrypt(
             os.fsencode(value), salt=os.fsencode(salt + name), n=2**14, r=8, p=1, dklen=4
         ).hex()
         for name, value in env.items()
+        if not CREDENTIAL.fullmatch(name)
     }
 
 
