@@ -14,7 +14,7 @@ from functools import partial
 from types import EllipsisType
 from typing import Any
 
-from reef_azbatch.core.notices import Cause, EndReason
+from reef_azbatch.core.notices import EndReason
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.events import (
     Allocated,
@@ -42,11 +42,9 @@ from reef_azbatch.errors import (
     ReefError,
 )
 from reef_azbatch.units import parse_count, parse_seconds
-from reef_azbatch.work.retry import MAX_BROKEN_NODES, Blame, Failures, RetryPolicy, blame_for
+from reef_azbatch.work.retry import JOB_IS_OVER, MAX_BROKEN_NODES, Blame, Failures, RetryPolicy, blame_for
 
 log = logging.getLogger(__name__)
-
-_JOB_IS_OVER = (Cause.JOB_ENDED, Cause.DRIVER_STALLED)
 
 
 @dataclass
@@ -216,11 +214,12 @@ class Fleet:
                     member.evicted = True
                 case Released():
                     del self._members[container]
-                case Lost(cause=cause) if cause in _JOB_IS_OVER or not self._replace(event):
+                case Lost(cause=cause) if cause in JOB_IS_OVER or not self._replace(event):
                     self.detach(container)
                 case Lost(cause=cause, message=message):
-                    # The work may be what breaks one node after another.
-                    blame = blame_for(cause, evicted=member.evicted) if cause.by_platform else Blame.WORK
+                    # A killed shim or a terminated task counts as a failure, but not after a notice.
+                    excused = member.evicted or cause.by_platform
+                    blame = blame_for(cause, evicted=member.evicted) if excused else Blame.WORK
                     self._renew(container, blame, ContainerLost(message, cause))
                 case AllocationFailed(error=error):
                     self._on_allocation_failed(container, error)

@@ -7,6 +7,7 @@ from reef_azbatch.core.notices import Cause, EndReason, Exit
 
 # Azure may do these, but so may work that fills its node's disk or memory, or kills its shim.
 _UNCLEAR = (Cause.NODE_LOST, Cause.UNREACHABLE, Cause.SHIM_DIED, Cause.TERMINATED)
+JOB_IS_OVER = (Cause.JOB_ENDED, Cause.DRIVER_STALLED)  # Nobody is to blame, but nothing can run again.
 MAX_BROKEN_NODES = 10  # In a row, for one place in a fleet or an executor.
 
 

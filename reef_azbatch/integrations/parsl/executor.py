@@ -20,7 +20,7 @@ except ImportError as error:
 from reef_azbatch import BadInput
 from reef_azbatch.integrations.parsl import files, internals
 from reef_azbatch.integrations.parsl.provider import BatchProvider, give_up_on_failing_blocks
-from reef_azbatch.work.retry import Failures, RetryPolicy, blame_for
+from reef_azbatch.work.retry import JOB_IS_OVER, Failures, RetryPolicy, blame_for
 
 __all__ = ["BatchExecutor", "BatchProvider"]
 
@@ -110,7 +110,7 @@ class BatchExecutor(HighThroughputExecutor):
         cause = self._batch.loss_of(error.manager_id.decode()) if isinstance(error, ManagerLost) else None
         failures = before.after(blame_for(cause, evicted=False)) if cause else before
         try:
-            if cause and cause.by_platform and _POLICY.allows(failures):
+            if cause and cause not in JOB_IS_OVER and _POLICY.allows(failures):
                 send().add_done_callback(partial(self._settle, future, send, folder, failures))
                 return
             data, copies, too_large = attempt.result()

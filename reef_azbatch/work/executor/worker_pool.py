@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from reef_azbatch.core.notices import Cause, Exit, WaitReason
+from reef_azbatch.core.notices import Exit, WaitReason
 from reef_azbatch.driver import events, exit_hooks
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.launch_spec import LaunchOptions
@@ -39,7 +39,7 @@ from reef_azbatch.work.executor.runner import CallRunner, refuse
 from reef_azbatch.work.executor.state import Size
 from reef_azbatch.work.executor.worker import RESULT, Reply, Worker
 from reef_azbatch.work.fleet import Fleet
-from reef_azbatch.work.retry import Blame, blame_for
+from reef_azbatch.work.retry import JOB_IS_OVER, Blame, blame_for
 from reef_azbatch.work.snapshots.snapshots import Snapshots
 
 log = logging.getLogger(__name__)
@@ -270,7 +270,7 @@ class WorkerPool(CallRunner):
         cause = outcome.cause if isinstance(outcome, ContainerLost) else None
         if isinstance(error, PythonMismatch) or isinstance(outcome, JobEnded):
             self.scheduler.fail_all(outcome if isinstance(outcome, JobEnded) else error)
-        elif cause in (Cause.JOB_ENDED, Cause.DRIVER_STALLED):
+        elif cause in JOB_IS_OVER:
             self.scheduler.fail_all(self._manager._dispatcher.failure or JobEnded(str(outcome)))
         limit, timed_out = running.work.needs.timeout if running else math.inf, None
         if limit != math.inf and (

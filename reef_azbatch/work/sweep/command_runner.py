@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
-from reef_azbatch.core.notices import Cause
 from reef_azbatch.driver.container import Container
 from reef_azbatch.driver.events import (
     Allocated,
@@ -33,7 +32,7 @@ from reef_azbatch.errors import (
 )
 from reef_azbatch.work.event_loop import follow
 from reef_azbatch.work.fleet import Fleet
-from reef_azbatch.work.retry import Blame, blame_for
+from reef_azbatch.work.retry import JOB_IS_OVER, Blame, blame_for
 from reef_azbatch.work.sweep.items import Item, place_of
 from reef_azbatch.work.sweep.plan import Plan
 from reef_azbatch.work.sweep.recorder import Outcome, Recorder, Try
@@ -212,7 +211,7 @@ class CommandRunner:
     def _on_loss(self, lost: Lost) -> None:
         blame = blame_for(lost.cause, evicted=lost.container in self._evicting)
         self._forget(lost.container)
-        if lost.cause in (Cause.JOB_ENDED, Cause.DRIVER_STALLED):
+        if lost.cause in JOB_IS_OVER:
             self._ending = lost.message
         for process in lost.processes:
             if (run := self._running.pop(process, None)) is None:
