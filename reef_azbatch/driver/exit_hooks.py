@@ -1,13 +1,11 @@
 """Closes the managers and executors that are still open when Python exits, newest first."""
 
-import concurrent.futures.thread  # noqa: F401  (Its own hook must be registered before ours, to run after it.)
 import contextlib
 import logging
 import os
-import threading
 from collections.abc import Callable
 
-from reef_azbatch.driver import fatal_signals
+from reef_azbatch.driver import cpython, fatal_signals
 from reef_azbatch.errors import ReefError
 
 log = logging.getLogger(__name__)
@@ -38,5 +36,4 @@ def _run_all() -> None:
                 stack.callback(_run, hook)
 
 
-# `atexit` would be too late: by then the thread pools that closing needs have been shut down.
-threading._register_atexit(_run_all)  # type: ignore[attr-defined]
+cpython.register_exit_hook(_run_all)

@@ -25,6 +25,8 @@ Hooks = Mapping[str, Callable[..., Any]]
 CACHED_FUNCTION: Any = type(functools.cache(int))
 # The second is the script's name in a process that multiprocessing has spawned.
 SCRIPT_NAMES = ("__main__", "__mp_main__")
+# Under this name, `take_apart` lists the subclasses that are registered with an abstract class.
+REGISTERED = "_abc_impl"
 # Past this, a search for cloudpickle's name costs more than an unpickler with hooks.
 _SEARCHED_BYTES = 16 << 10
 _internals = cloudpickle.cloudpickle

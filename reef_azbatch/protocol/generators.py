@@ -4,19 +4,19 @@
 """
 
 import importlib
-import sys
 from typing import Any
 
-_HOMES = {"random": "_inst", "numpy.random.mtrand": "_rand"}
+# In each module, a method of its generator that tests are unlikely to patch.
+_METHODS = {"random": "getstate", "numpy.random.mtrand": "get_state"}
 
 
 def own_generator(module: str) -> Any:
-    return getattr(importlib.import_module(module), _HOMES[module])
+    return getattr(importlib.import_module(module), _METHODS[module]).__self__
 
 
 def reduce_generator(value: object) -> Any:
     """For a pickler's `reducer_override`. Gives NotImplemented for all but a global generator."""
     module = type(value).__module__
-    if module in _HOMES and value is getattr(sys.modules.get(module), _HOMES[module], None):
+    if module in _METHODS and value is own_generator(module):
         return own_generator, (module,)
     return NotImplemented

@@ -29,7 +29,10 @@ def test_integrations_import_only_public_names():
     ("framework", "private"),
     [
         ("dask", r"super\(\)\._[a-z]|\._(loop_runner|adaptive|log)\b|handle_stream|distributed\.protocol"),
-        ("parsl", r"_ready_managers|facade|remote_side_bash_executor|task_executor"),
+        (
+            "parsl",
+            r"_ready_managers|facade|remote_side_bash_executor|task_executor|all_addresses|_LAUNCH_CMD",
+        ),
     ],
 )
 def test_one_module_holds_all_use_of_a_frameworks_private_hooks(framework, private):

@@ -13,7 +13,7 @@ from typing import Any
 try:
     from parsl.executors import HighThroughputExecutor
     from parsl.executors.high_throughput.errors import ManagerLost
-    from parsl.executors.high_throughput.executor import DEFAULT_LAUNCH_CMD, HTEXFuture
+    from parsl.executors.high_throughput.executor import HTEXFuture
 except ImportError as error:
     raise ImportError("The Parsl provider needs Parsl. Install 'reef-azbatch[parsl]'.") from error
 
@@ -48,11 +48,8 @@ class BatchExecutor(HighThroughputExecutor):
         self._batch = provider or BatchProvider()
         self._sending = threading.Lock()
         self._files = files.DriverFiles()
-        quoted = DEFAULT_LAUNCH_CMD
-        for path in ("{cert_dir}", "{logdir}", "{logconf}"):  # Any of them may have a space in it.
-            quoted = quoted.replace(path, f'"{path}"')
         defaults: dict[str, Any] = {
-            "launch_cmd": quoted,
+            "launch_cmd": internals.LAUNCH_COMMAND,
             "interchange_launch_cmd": [sys.executable, "-m", internals.__name__],
             "block_error_handler": give_up_on_failing_blocks,
         }
@@ -66,8 +63,7 @@ class BatchExecutor(HighThroughputExecutor):
 
     def start(self) -> None:
         try:
-            self.address = self._batch.address
-            self.all_addresses = {self.address}
+            internals.set_address(self, self._batch.address)
             self._batch.notices = Path(self.logdir, internals.NOTICES).resolve()
             self._batch.notices.mkdir(parents=True, exist_ok=True)
             super().start()  # type: ignore[no-untyped-call]

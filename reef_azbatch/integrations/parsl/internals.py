@@ -10,6 +10,7 @@ import contextlib
 import io
 import os
 import pickle
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from typing import Any
 
 import dill  # type: ignore[import-untyped]
 from parsl.app.errors import RemoteExceptionWrapper
+from parsl.executors.high_throughput.executor import DEFAULT_LAUNCH_CMD, HighThroughputExecutor
 from parsl.executors.high_throughput.interchange import Interchange
 from parsl.serialize import deserialize, facade, serialize
 from parsl.serialize.errors import DeserializationError, SerializationError
@@ -33,6 +35,12 @@ from reef_azbatch.protocol.generators import reduce_generator
 NOTICES = "notices"
 JOINED, LEAVING, GONE = ".joined", ".leaving", ".gone"
 LOOK_SECONDS = 0.2
+# Any of these paths may have a space in it.
+LAUNCH_COMMAND = re.sub(r"\{(cert_dir|logdir|logconf)\}", r'"\g<0>"', DEFAULT_LAUNCH_CMD)
+
+
+def set_address(executor: HighThroughputExecutor, address: str) -> None:
+    executor.address, executor.all_addresses = address, {address}
 
 
 def _reduce(value: object) -> Any:

@@ -169,7 +169,7 @@ def _load(unpickler: by_value.Unpickler, links: list[_Value]) -> _Value:
 def _set(holder: Any, name: str, value: Any) -> None:
     if name == CACHE:
         holder.cache_clear()
-    elif name == "_abc_impl":
+    elif name == by_value.REGISTERED:
         for subclass in value:
             holder.register(subclass)
     elif name == MEMBERS:

@@ -10,13 +10,13 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from reef_azbatch.driver.cpython import LightFuture
 from reef_azbatch.driver.events import Posted
 from reef_azbatch.driver.output import TemporaryStore
 from reef_azbatch.errors import ReefError
 from reef_azbatch.protocol import by_value, values
 from reef_azbatch.protocol.calls import Body, Kind
 from reef_azbatch.units import MIB
-from reef_azbatch.work.executor.futures import LightFuture
 
 if TYPE_CHECKING:
     from reef_azbatch.driver.event_queue import Promise

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from reef_azbatch.core.notices import Exit
+from reef_azbatch.driver.cpython import show_cancelled
 from reef_azbatch.errors import BadInput, CallStopped, CallSuspended, ContextUnavailable, ReefError
 from reef_azbatch.forks import refuse_in_fork
 from reef_azbatch.protocol.calls import Body, Kind
 from reef_azbatch.work.executor import state
 from reef_azbatch.work.executor.call import Call, Needs, Work
-from reef_azbatch.work.executor.futures import show_cancelled
 from reef_azbatch.work.executor.resolver import Resolver
 from reef_azbatch.work.executor.scheduler import Scheduler
 from reef_azbatch.work.executor.worker import RESULT, Reply, Worker

@@ -14,6 +14,7 @@ from typing import Any
 from reef_azbatch.core.notices import Exit, WaitReason
 from reef_azbatch.driver import events, exit_hooks
 from reef_azbatch.driver.container import Container
+from reef_azbatch.driver.cpython import release_interrupted
 from reef_azbatch.driver.launch_spec import LaunchOptions
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.driver.process import Process
@@ -33,7 +34,6 @@ from reef_azbatch.units import counted
 from reef_azbatch.work.executor import state
 from reef_azbatch.work.executor.autoscaler import Autoscaler
 from reef_azbatch.work.executor.call import Call, Work
-from reef_azbatch.work.executor.futures import release_interrupted
 from reef_azbatch.work.executor.resolver import load_error
 from reef_azbatch.work.executor.runner import CallRunner, refuse
 from reef_azbatch.work.executor.state import Size

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from reef_azbatch.node.evaluator import script
 from reef_azbatch.protocol import by_value
+from reef_azbatch.protocol.by_value import REGISTERED
 from reef_azbatch.protocol.calls import CACHE, IMPORT, MAKE, MEMBERS, SUBMODULES
 from reef_azbatch.work.snapshots.code_names import contents_of, named_modules, names_in
 from reef_azbatch.work.snapshots.pickles import Catalogue, Invocation, Pickled
@@ -22,7 +23,7 @@ from reef_azbatch.work.snapshots.variables import ABSENT, Step, Value, Variable
 # Later versions' bytes depend on reference counts, so equal code would seem to differ.
 STABLE_MARSHAL_VERSION = 2
 # What libraries add to a class as it is made.
-_GENERATED = ("__dataclass_", "__pydantic_", "__attrs_", "__annotations__", "__slotnames__", "_abc_impl")
+_GENERATED = ("__dataclass_", "__pydantic_", "__attrs_", "__annotations__", "__slotnames__", REGISTERED)
 _METHOD_WRAPPERS = (classmethod, staticmethod, property, functools.cached_property)
 
 
@@ -184,7 +185,7 @@ class _Attributes:
 
     def now(self) -> dict[str, Any]:
         raw = vars(self._cls)
-        registrations = "_abc_impl" in raw and abc.get_cache_token()
+        registrations = isinstance(self._cls, abc.ABCMeta) and abc.get_cache_token()
         same = raw.keys() == self._raw.keys() and all(map(operator.is_, raw.values(), self._raw.values()))
         if not same or registrations != self._registrations:
             self._registrations = registrations

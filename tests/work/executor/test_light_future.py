@@ -5,7 +5,7 @@ from concurrent.futures import Future, InvalidStateError, TimeoutError, as_compl
 
 import pytest
 
-from reef_azbatch.work.executor.futures import LightFuture
+from reef_azbatch.driver.cpython import LightFuture
 
 
 @pytest.fixture

@@ -1,10 +1,8 @@
-"""A lighter `Future`. The standard one allocates a dozen objects, and collecting those is most of its cost.
+"""All use of CPython's private names. Check it against a new Python before raising `requires-python`."""
 
-It keeps the private fields that `wait` and `as_completed` use. No other module touches those.
-"""
-
+import concurrent.futures.thread  # noqa: F401  (Its exit hook must be registered before ours, to run after.)
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -12,6 +10,8 @@ from reef_azbatch.forks import refuse_in_fork
 
 T = TypeVar("T")
 _RLock: Any = type(threading.RLock())
+# `atexit` would be too late: by then the thread pools have been shut down.
+register_exit_hook: Callable[[Callable[[], None]], None] = threading._register_atexit  # type: ignore[attr-defined]
 
 
 class _Condition(_RLock):  # type: ignore[misc]
@@ -58,6 +58,8 @@ def show_cancelled(future: Future[Any]) -> None:
 
 
 class LightFuture(Future[T]):
+    """The standard one allocates a dozen objects, and collecting those is most of its cost."""
+
     # Most futures never have either. `Future` holds the condition when it adds to them.
     _waiter_list: list[Any] | None = None
     _callback_list: list[Any] | None = None
