@@ -5,7 +5,7 @@ docs/jobs.md describes the format. Each record is written once, by one party.
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from reef_azbatch.cloud.blobs import Blob, Blobs
 from reef_azbatch.cloud.placement import Head
@@ -43,7 +43,7 @@ class Manifest:
     arguments: list[str]
     variables: dict[str, str] = field(repr=False)
     settings: dict[str, str] = field(repr=False)
-    inputs: list[dict[str, Any]]  # The fields of each `Input`.
+    inputs: list[Input]
     ca: str | None
 
 

@@ -21,7 +21,7 @@ from reef_azbatch.errors import ReefError, ServiceError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import AccountClients
 from reef_azbatch.jobs.logs import LogWriter
-from reef_azbatch.jobs.records import Cancel, Input, Manifest, Outcome, Run
+from reef_azbatch.jobs.records import Cancel, Manifest, Outcome, Run
 from reef_azbatch.jobs.status import describe_rerun
 from reef_azbatch.jobs.workspace import Workspace
 from reef_azbatch.node.bootstrap.plan import USER_PYTHON
@@ -77,7 +77,7 @@ class Runner:
         errors: list[str] = []
         outcome = Outcome(0)
         try:
-            await self._workspace.fill(Input(**item) for item in self._manifest.inputs)
+            await self._workspace.fill(self._manifest.inputs)
             outcome = await self._drive(number, *logs)
         except (ReefError, OSError, UnsafeArchive) as error:
             errors.append(f"The driver could not be started. {error}")

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -168,7 +168,7 @@ async def _submit(
         Input(item.sha256, item.size, item.file.path or None, item.file.mode, item.file.modified_ns)
         for item in staged
     ]
-    manifest = replace(manifest, settings=on_node.to_environment(), inputs=[asdict(item) for item in inputs])
+    manifest = replace(manifest, settings=on_node.to_environment(), inputs=inputs)
     placement = placement or await place()
     cores = placement.shape.node.cores / placement.shape.slots_per_node  # The driver has one slot.
     limits = thread_limits(cores, manifest.variables.get(OMP))

@@ -3,15 +3,15 @@
 Those outputs stay in storage. By the notes, the runner tells which folders the driver went on to change.
 """
 
-import json
 import logging
 import stat
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from reef_azbatch.settings import submitted
+from reef_azbatch.storage import records
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def stamp_folder(folder: Path) -> Stamps:
 def read_notes(runner_folder: Path) -> Iterator[Note]:
     """The oldest first."""
     paths = (runner_folder / submitted.NOTES_FOLDER).glob("*.json")
-    return (Note(**json.loads(path.read_bytes())) for path in sorted(paths))
+    return (records.decode(Note, path.read_bytes(), path) for path in sorted(paths))
 
 
 def add_note(runner_folder: Path, process_id: str, blob: str, folder: Path) -> None:
@@ -52,7 +52,7 @@ def add_note(runner_folder: Path, process_id: str, blob: str, folder: Path) -> N
     try:
         path.parent.mkdir(exist_ok=True)
         partial = path.with_suffix(".partial")
-        partial.write_text(json.dumps(asdict(Note(blob, str(folder), stamp_folder(folder)))))
+        partial.write_bytes(records.encode(Note(blob, str(folder), stamp_folder(folder))))
         partial.rename(path)
     except OSError as error:
         log.warning("%s will be stored among the driver's own files too: %s", folder, error)

@@ -1,7 +1,7 @@
 """The JSON records of jobs and sweeps, on disk and in storage. Each carries its format's version."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import TYPE_CHECKING, TypeVar
 
 from reef_azbatch.errors import ReefError
@@ -23,14 +23,16 @@ def encode(record: "DataclassInstance") -> bytes:
 
 
 def decode(kind: type[R], content: bytes, where: object) -> R:
-    """Fields that this version does not know are ignored."""
+    """Fields that this version does not know are ignored, and the others must have their declared types."""
+    import msgspec  # Nodes may lack it.
+
     try:
-        values = json.loads(content)
+        values = json.loads(content)  # msgspec's own parser refuses lone surrogates and infinities.
         if values["format"] > FORMAT:
             raise TooNew(
                 f"{where} has format {values['format']}, and this version of reef-azbatch reads only up to "
                 f"{FORMAT}. Upgrade reef-azbatch."
             )
-        return kind(**{item.name: values[item.name] for item in fields(kind) if item.name in values})
+        return msgspec.convert(values, kind)
     except (ValueError, TypeError, KeyError):
         raise ReefError(f"{where} is damaged, or is not ours. Restore it, or delete it.") from None

@@ -1,10 +1,9 @@
 """A pool whose nodes can build a driver's environment without a package index."""
 
 import sys
-from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
+import tomli
 
 sys.path.append(str(Path(__file__).parents[1] / "environment"))
 
@@ -16,7 +15,8 @@ __all__ = ["add_pool", "wheel"]
 def add_pool(emulator, folder, **variables):
     """Its id is `bare`."""
     (wheelhouse := folder / "wheelhouse").mkdir(parents=True)
-    for need in map(Requirement, metadata.requires("reef-azbatch")):
-        if not need.marker or need.marker.evaluate({"extra": ""}):
-            rezip(str(need), wheelhouse)
+    # An editable installation's record may be older than the checkout.
+    pyproject = tomli.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    for need in pyproject["project"]["dependencies"]:
+        rezip(need, wheelhouse)
     BareNodes(emulator, folder, wheelhouse, folder / "uv-cache").set(**variables)

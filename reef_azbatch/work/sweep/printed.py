@@ -8,7 +8,6 @@ on a full disk.
 """
 
 import contextlib
-import json
 import mmap
 import os
 import struct
@@ -18,13 +17,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from reef_azbatch.errors import BadInput
+from reef_azbatch.errors import BadInput, ReefError
 from reef_azbatch.storage import records
 from reef_azbatch.units import KIB, MIB
 from reef_azbatch.work.sweep.folder import ResultsFolder, flush, saving
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
 from reef_azbatch.work.sweep.own_output import STDERR, STDOUT, file_behind, path_behind
-from reef_azbatch.work.sweep.recorder import RESULT
+from reef_azbatch.work.sweep.recorder import RESULT, Outcome
 
 _SLOT = struct.Struct("<q")
 _ELSEWHERE = 1
@@ -176,7 +175,7 @@ class Printed:
         if description and description.id is None:
             try:
                 slots = dict(self._found_in_file() if self._target.inode else self._presumed())
-            except (OSError, ValueError, KeyError):
+            except (OSError, ValueError, ReefError):
                 self.begun = None  # Better twice than never.
         return (slots.get(number, 0) for number in range(1, self._ledger.count + 1))
 
@@ -198,7 +197,7 @@ class Printed:
         def turn(entry: Entry) -> tuple[float, ...]:
             if self._keep_order:
                 return entry.number, entry.kind is TryKind.DONE, entry.attempt
-            return (json.loads((folder(entry) / RESULT).read_bytes())["ended"],)
+            return (records.decode(Outcome, (folder(entry) / RESULT).read_bytes(), RESULT).ended,)
 
         waiting = sorted((e for e in self._folder.entries() if e.kind is not TryKind.TRIES), key=turn)
         position: int | None = None
