@@ -18,7 +18,7 @@ from reef_azbatch.cloud.sdk import models
 from reef_azbatch.cloud.task_options import TaskCommand, head_task, shell, task_fields
 from reef_azbatch.core.views import JobState, JobView
 from reef_azbatch.errors import ServiceError, TransientError
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Environment, Timeouts
 from reef_azbatch.units import format_seconds
 
 # Marks a job as this library's, and gives the version of what it records there.
@@ -90,8 +90,11 @@ def _constraints(wall_clock_seconds: float) -> models.BatchJobConstraints:
 
 
 class Jobs:
-    def __init__(self, batch: Batch, identity: JobIdentity, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(
+        self, batch: Batch, identity: JobIdentity, environment: Environment, timeouts: Timeouts
+    ) -> None:
+        self._environment = environment
+        self._timeouts = timeouts
         self.batch = batch
         self._pool_id: str | None = None
         self._client = batch.client
@@ -107,12 +110,12 @@ class Jobs:
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         """Try once; the caller decides how long to go on, and may repeat this safely."""
-        settings, self._pool_id = self._settings, placement.pool_info.pool_id
+        environment, self._pool_id = self._environment, placement.pool_info.pool_id
         ours = {
             FORMAT_KEY: FORMAT_VERSION,
             OWNER_KEY: self._identity.owner,
-            LEASE_KEY: str(settings.lease),
-            ORPHAN_TIMEOUT_KEY: str(settings.orphan_timeout),
+            LEASE_KEY: str(self._timeouts.lease),
+            ORPHAN_TIMEOUT_KEY: str(self._timeouts.orphan_timeout),
             **(metadata or {}),
         }
         job = models.BatchJobCreateOptions(
@@ -122,14 +125,14 @@ class Jobs:
             metadata=[models.BatchMetadataItem(name=name, value=value) for name, value in ours.items()],
         )
         if placement.head and head:
-            job.job_manager_task = head_task(settings, placement.head.value, head)
+            job.job_manager_task = head_task(environment, placement.head.value, head)
         # Batch allows no release task without a preparation task.
-        if settings.preparation_command or settings.release_command:
-            preparation = task_fields(settings, shell(settings.preparation_command or "true"))
+        if environment.preparation_command or environment.release_command:
+            preparation = task_fields(environment, shell(environment.preparation_command or "true"))
             job.job_preparation_task = models.BatchJobPreparationTask(**preparation, wait_for_success=True)
-        if settings.release_command:
+        if environment.release_command:
             job.job_release_task = models.BatchJobReleaseTask(
-                **task_fields(settings, shell(settings.release_command))
+                **task_fields(environment, shell(environment.release_command))
             )
         with ignoring("JobExists"):
             await call(f"create job {self.id}", partial(self._client.create_job, job), retry_timeout=0)
@@ -158,7 +161,7 @@ class Jobs:
 
     async def keep_lease(self, *, at_once: bool = False) -> None:
         """Renew the lease, if there is one, until this is cancelled."""
-        lease = self._settings.lease
+        lease = self._timeouts.lease
         interval = renewal_interval(lease)
         failing = False
         pause = 0.0 if at_once else interval

@@ -16,7 +16,7 @@ from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import PoolShape
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Environment, PoolSpec
 
 DESCRIPTION_KEY = "reef-azbatch-description"
 # One for each node, and twice the most that a pool with inter-node communication can have.
@@ -95,7 +95,8 @@ def _is_retired(image: models.BatchSupportedImage) -> bool:
 
 
 def pool_fields(
-    settings: Settings,
+    pool: PoolSpec,
+    environment: Environment,
     shape: PoolShape,
     image: models.BatchSupportedImage,
     *,
@@ -104,22 +105,22 @@ def pool_fields(
 ) -> dict[str, Any]:
     """Keywords for the model of either kind of pool."""
     docker = start_task = network = None
-    if settings.docker_image:
-        registry = task_options.registry(settings)
+    if environment.docker_image:
+        registry = task_options.registry(environment)
         docker = models.BatchContainerConfiguration(
             type="dockerCompatible",
-            container_image_names=[settings.docker_image],
+            container_image_names=[environment.docker_image],
             container_registries=[registry] if registry else None,
         )
-    if settings.start_task:
+    if pool.start_task:
         start_task = models.BatchStartTask(
-            **task_options.command_fields(task_options.shell(settings.start_task)),
+            **task_options.command_fields(task_options.shell(pool.start_task)),
             user_identity=task_options.user_identity("admin"),
             wait_for_success=True,
         )
-    if settings.subnet_id or inbound:
-        endpoints = _gateway_endpoint(settings.gateway_source) if inbound else None
-        network = models.NetworkConfiguration(subnet_id=settings.subnet_id, endpoint_configuration=endpoints)
+    if pool.subnet_id or inbound:
+        endpoints = _gateway_endpoint(pool.gateway_source) if inbound else None
+        network = models.NetworkConfiguration(subnet_id=pool.subnet_id, endpoint_configuration=endpoints)
     return {
         "vm_size": shape.vm_size,
         "virtual_machine_configuration": models.VirtualMachineConfiguration(

@@ -14,7 +14,7 @@ from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import MAX_SLOTS_PER_NODE, PoolShape, Share, node_size
 from reef_azbatch.errors import RequestTooLarge, SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT, MAX_NODES_WITH_INTER_NODE
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import DriverSpec, Environment, Settings
 from reef_azbatch.units import MIB, counted
 
 log = logging.getLogger(__name__)
@@ -78,8 +78,8 @@ class Placement:
             )
 
 
-def choose_head(settings: Settings) -> Head | None:
-    return Head.DRIVER if settings.in_job else Head.GATEWAY if settings.route == "gateway" else None
+def choose_head(driver: DriverSpec) -> Head | None:
+    return Head.DRIVER if driver.in_job else Head.GATEWAY if driver.route == "gateway" else None
 
 
 async def choose_placement(settings: Settings, batch: Batch, head: Head | None) -> Placement:
@@ -115,14 +115,14 @@ async def choose_placement(settings: Settings, batch: Batch, head: Head | None) 
     inbound = head is Head.GATEWAY or bool(head and settings.pool_name)
     # Batch has refused inter-node communication to a pool with both kinds of node. A subnet needs none.
     mixed = head is not None and settings.spot and max_nodes > 1
-    if mixed and not settings.subnet_id and not settings.on_loopback:
+    if mixed and not settings.subnet_id and settings.spot_warning:
         log.warning(
             "Batch may refuse spot nodes beside the dedicated one that holds the gateway or the driver. "
             "If it does, set spot = false, or %s.",
             "set subnet_id" if head is Head.GATEWAY else "use an existing pool that has a subnet",
         )
     ask_batch = inter_node and not (mixed and settings.subnet_id)
-    fields = new_pools.pool_fields(settings, shape, image, inter_node=ask_batch, inbound=inbound)
+    fields = new_pools.pool_fields(settings, settings, shape, image, inter_node=ask_batch, inbound=inbound)
     ports = (GATEWAY_PORT,) if inbound else ()
     dedicated = int(head is not None)
     if not settings.pool_name:
@@ -159,12 +159,12 @@ async def _existing(settings: Settings, pool_id: str, batch: Batch, head: Head |
     )
 
 
-def _unfit(settings: Settings, pool: PoolFacts, head: Head | None) -> str | None:
+def _unfit(environment: Environment, pool: PoolFacts, head: Head | None) -> str | None:
     if pool.windows:
         return "runs Windows, which is not supported yet. Use a Linux pool"
-    if pool.docker and not settings.docker_image:
+    if pool.docker and not environment.docker_image:
         return "runs every task in Docker. Set docker_image"
-    if settings.docker_image and not pool.docker:
+    if environment.docker_image and not pool.docker:
         return "was not made for Docker. Remove the setting docker_image, or use another pool"
     if head is None:
         return None

@@ -113,13 +113,13 @@ async def _open(
     await bootstrap.prepare()
     placement = await choose_placement(settings, batch, choose_head(settings))
     identity, clock = parts.get(JobIdentity), parts.get(AwakeClock)
-    jobs, tasks = Jobs(batch, identity, settings), Tasks(batch, identity.id, settings)
+    jobs, tasks = Jobs(batch, identity, settings, settings), Tasks(batch, identity.id, settings)
     runner_folder = submitted.runner_folder() if placement.head is Head.DRIVER else None
     journal = Journal(settings, identity.id, placement, job_files.env)
     journal.open(runner_folder)
     stack.push_async_callback(journal.close)
 
-    shims = Shims(loop, settings, identity.id, blobs)
+    shims = Shims(loop, settings, settings, identity.id, blobs)
     if placement.head is Head.GATEWAY:
         from reef_azbatch.driver.link.gateway import GatewayRoute  # asyncssh is slow to import.
 
@@ -152,7 +152,7 @@ async def _open(
 
     # Undone in reverse: the bill stops first, and outputs go on downloading meanwhile.
     stack.push_async_callback(until_all_is_told)
-    job = JobKeeper(loop, jobs, placement, settings)
+    job = JobKeeper(loop, jobs, placement, settings, settings.service_timeout)
     if placement.head is Head.DRIVER:
         # What runs a submitted driver also renews the lease, and ends the job once the logs are safe.
         job.created.set()

@@ -43,7 +43,7 @@ class AccountClients:
             await part.close()
 
     def job(self, job_id: str) -> Jobs:
-        return Jobs(self.batch, JobIdentity(job_id), self.settings)
+        return Jobs(self.batch, JobIdentity(job_id), self.settings, self.settings)
 
     def tasks(self, job_id: str) -> Tasks:
         return Tasks(self.batch, job_id, self.settings)

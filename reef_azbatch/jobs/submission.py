@@ -180,7 +180,7 @@ async def _submit(
     link = blobs.link(records.manifest_blob(identity.id), write=False, lifetime=math.inf)
     command = replace(command, files={**command.files, records.MANIFEST_FILE: link})
     provisioning = min(settings.allocation_timeout, LONGEST_PROVISIONING_SECONDS) + settings.startup_timeout
-    job = Jobs(account.batch, identity, settings)
+    job = Jobs(account.batch, identity, settings, settings)
     lease = max(provisioning, settings.lease)  # The runner renews it as it starts.
     metadata = {records.SUBMITTED_KEY: str(settings.startup_timeout)}
     create = partial(job.create, placement, lease, command, metadata)

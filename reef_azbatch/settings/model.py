@@ -125,7 +125,8 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
                 "setting route."
             )
         route = "direct" if self.advertise_address else "gateway"
-        return {"route": route, "bind_address": "[::]", "resize_delay": 1, "bootstrap": True}
+        preset = {"route": route, "bind_address": "[::]", "resize_delay": 1}
+        return preset | {"bootstrap": True, "spot_warning": True}
 
 
 def _as_text(value: object) -> str:

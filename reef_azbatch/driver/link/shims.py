@@ -24,7 +24,7 @@ from reef_azbatch.protocol import shim_pb2 as wire
 from reef_azbatch.protocol.contract import OUTPUT_WINDOW_BYTES
 from reef_azbatch.protocol.endpoint import Endpoint
 from reef_azbatch.protocol.link import ProtocolError
-from reef_azbatch.settings import Settings
+from reef_azbatch.settings import Environment, Timeouts
 from reef_azbatch.storage.layout import farewell_blob
 
 FAREWELL_SECONDS = 10.0
@@ -46,9 +46,12 @@ class StagedLaunch:
 class Shims:
     """Holds the link of each task whose token is still valid."""
 
-    def __init__(self, loop: JobLoop, settings: Settings, job_id: str, blobs: Blobs) -> None:
+    def __init__(
+        self, loop: JobLoop, environment: Environment, timeouts: Timeouts, job_id: str, blobs: Blobs
+    ) -> None:
         self.loop = loop
-        self.settings = settings
+        self.environment = environment
+        self.timeouts = timeouts
         self.job_id = job_id
         self.blobs = blobs
         self.locator: Blob | None = None  # Where a gateway's address is written down.
@@ -116,9 +119,9 @@ class ShimLink:
 
     def greeting(self) -> wire.Frame:
         welcome = wire.Welcome(
-            heartbeat_seconds=self._shims.settings.heartbeat_interval,
+            heartbeat_seconds=self._shims.timeouts.heartbeat_interval,
             memory_limit=self._share.size.memory if self._share.memory_is_limit else 0,
-            cache_limit=self._shims.settings.cache_size,
+            cache_limit=self._shims.environment.cache_size,
             farewell_blob=str(self.farewell),
             locator_blob=str(self._shims.locator or ""),
         )
