@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from reef_azbatch.core.notices import EndReason
+from reef_azbatch.core.notices import Cause, EndReason
 from reef_azbatch.driver.container import Container, Request
 from reef_azbatch.driver.events import (
     Allocated,
@@ -19,6 +19,7 @@ from reef_azbatch.driver.events import (
 )
 from reef_azbatch.errors import BadInput, ContainerUnavailable, ReefError
 from reef_azbatch.work.gang.rendezvous import Survey, survey_command, variables
+from reef_azbatch.work.retry import JOB_IS_OVER
 
 SURVEY_TAG = object()
 SURVEY_SECONDS = 120
@@ -29,6 +30,7 @@ class GangFailure:
     message: str
     exited: Exited | None = None  # If a rank's own failure was the cause.
     final: bool = False  # Whether someone asked for it, so that a restart would be unwelcome.
+    job_ended: bool = False  # Whether the message tells of the job's end.
 
 
 @dataclass
@@ -92,7 +94,8 @@ class Attempt:
                     and not self.failure.final
                 ):
                     self.failure = None
-                self.stop(GangFailure(f"Rank {container.rank} was lost. {message}"))
+                job_ended = event.cause in (*JOB_IS_OVER, Cause.ABANDONED)
+                self.stop(GangFailure(f"Rank {container.rank} was lost. {message}", job_ended=job_ended))
             case Released(container=container) if container.rank not in self.exits:
                 self.stop(
                     GangFailure("The gang's containers were released before it had finished.", final=True)

@@ -246,7 +246,7 @@ class Gang:
                 self._attempt = self._begin()
             except JobEnded as error:
                 self.restarted -= 1
-                why = "" if str(error) in failure.message else f" {error}"
+                why = "" if failure.job_ended else f" {error}"
             else:
                 self._manager.promise().post(GangRestarting(self, self.restarted, message))
                 return True

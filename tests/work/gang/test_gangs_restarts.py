@@ -194,3 +194,17 @@ def test_ctrl_c_keeps_a_checkpoint_that_a_later_run_resumes_from(batch_emulator)
     assert done.returncode == 0, done.stderr
     assert [path.read_text() for path in Path().glob("**/rank-0/result")] == ["0\n1\n"]
     assert Path(kept, "0").exists()
+
+
+def test_the_end_of_the_job_is_told_once_and_not_restarted(start, batch_emulator):
+    driver, said = start(), []
+    gang = Gang(driver, 1, ["sh", "-c", "echo up; sleep 600"], restarts=1, on_output=said.append)
+    events = gang.events(timeout=PATIENCE)
+    next(event for event in events if isinstance(event, GangStarted))
+    until(lambda: said)
+
+    batch_emulator.terminate_job(driver.job_id)
+
+    with pytest.raises(GangFailed) as caught:
+        list(events)
+    assert (str(caught.value).count("terminated from outside"), gang.restarted) == (1, 0)
