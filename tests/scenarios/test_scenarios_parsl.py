@@ -476,6 +476,21 @@ def test_evictions_cost_no_retry(batch_emulator, tmp_path):
 
 
 @slow
+def test_a_terminated_batch_task_costs_no_retry_but_the_jobs_end_fails_the_app(batch_emulator, tmp_path):
+    provider = BatchProvider(batch_emulator.settings)
+    with loaded(BatchExecutor(provider)) as kernel:
+        future = app(kernel, occupy)(str(tmp_path))
+        [mark] = until(lambda: list(tmp_path.glob("*@*")))
+
+        batch_emulator.terminate_task(provider.manager.job_id, mark.name.partition("@")[0])
+        until(lambda: future.done() or len(list(tmp_path.glob("*@*"))) == 2)
+        assert not future.done(), future.exception()
+
+        batch_emulator.terminate_job(provider.manager.job_id)
+        assert future.exception(PATIENCE)
+
+
+@slow
 def test_an_app_that_breaks_each_node_fails_after_a_few(batch_emulator, tmp_path):
     with loaded(BatchExecutor(BatchProvider(batch_emulator.settings))) as kernel:
         future, nodes = app(kernel, occupy)(str(tmp_path)), nodes_occupied(tmp_path)

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ from reef_azbatch import (
     AllocationFailed,
     AllocationTimeout,
     CrashLoop,
+    EvictionNotice,
     Exited,
     Fleet,
     Lost,
@@ -78,6 +80,23 @@ def test_a_worker_that_leaves_on_an_eviction_notice_is_replaced(start, batch_emu
 
     read_until(fleet, lambda event: isinstance(event, Exited))
     assert fleet.size == 1
+
+
+@pytest.mark.parametrize("announced", [False, True])
+def test_a_terminated_task_is_a_failure_unless_an_eviction_was_announced(start, batch_emulator, announced):
+    driver = start()
+    fleet = Fleet(driver, 1, cores=4, max_failures=1)
+    read_until(fleet, lambda event: fleet.containers)
+    [first] = fleet.containers
+    if announced:
+        batch_emulator.announce_eviction(first.node.id, 600)
+        read_until(fleet, lambda event: isinstance(event, EvictionNotice))
+
+    batch_emulator.terminate_task(driver.job_id, first.id)
+
+    with contextlib.nullcontext() if announced else pytest.raises(CrashLoop):
+        read_until(fleet, lambda event: isinstance(event, Lost))
+    assert fleet.size == int(announced)
 
 
 def test_workers_that_finish_end_the_fleet(start):
