@@ -235,6 +235,96 @@ def test_what_the_script_sets_in_its_modules_is_seen_and_the_rest_is_the_workers
     )
 
 
+STATEFUL = """
+import collections, os, threading
+OPTIONS = {"depth": 1}; ALIAS = {"k": 1}; ARGS = dict(k=1); REGISTRY = collections.defaultdict(list)
+MODE = None; FLAG = False; _scale = 1
+_client = None; _ready = False; _cache = {}; SET_UP = []
+OWNER = None; DEVICE = None; FOLDER = os.getcwd(); LOCK = None
+def configure(**options): OPTIONS.update(options)
+def register(name, value): REGISTRY[name].append(value)
+def update(mode, scale):
+    global MODE, FLAG, _scale
+    MODE, FLAG, _scale = mode, True, scale
+def see(_):
+    seen = {}
+    seen.update(OPTIONS)
+    return seen, dict(REGISTRY), ALIAS, ARGS, MODE, FLAG, _scale
+def connect():
+    global _client
+    _client = os.getpid()
+def own(_):
+    global _ready
+    if _client is None:
+        connect()
+    if not _ready:
+        SET_UP.append(os.getpid())
+        _ready = True
+    return {_client, *SET_UP, _cache.setdefault("pid", os.getpid()), DEVICE} == {os.getpid()}
+def is_ready(): return _ready
+def claim(owner):
+    global OWNER
+    OWNER = owner
+def move(folder):
+    global FOLDER, LOCK
+    FOLDER, LOCK = folder, threading.Lock()
+def detect():
+    global DEVICE
+    DEVICE = os.getpid()
+detect()
+if __name__ == "__main__":
+    configure(depth=0)
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "run(function, 0)",
+        pytest.param("swept(function, [0])[0].value", marks=slow),
+        pytest.param("looped(function, [0])[0]", marks=slow),
+    ],
+)
+def test_a_modules_state_is_sent_unless_the_call_can_make_it_itself(passes, call):
+    passes(
+        f"""
+        import config, tuning
+        config.configure(depth=3), config.register("a", 1), config.update("fast", 5), tuning.tune()
+        alias = config.ALIAS
+        alias["k"] = 2
+        def both(_): return config.see(0), config.own(0)
+        with Executor(1) as pool:
+            function, local = both, both(0)
+            assert {call} == local
+        """,
+        config=STATEFUL,
+        tuning="import config\ndef tune(): config.ARGS['k'] = 9",
+    )
+
+
+def test_a_workers_own_state_outlasts_other_calls_and_what_cannot_be_sent_is_warned_of(passes):
+    passes(
+        """
+        import config, logging.handlers
+        logging.getLogger("reef_azbatch.work.snapshots").addHandler(log := logging.handlers.MemoryHandler(99))
+        config.own(0), config.claim("driver"), config.move("elsewhere")
+        with Executor(1, initializer=config.claim, initargs=("worker",)) as pool:
+            for depth in (1, 3, 1):
+                config.configure(depth=depth)
+                assert run(config.see, 0) == config.see(0)
+            assert run(lambda: config.OWNER) == "worker"
+            config.claim("changed")
+            assert run(lambda: config.OWNER) == "changed"
+            assert not log.buffer
+            assert not run(config.is_ready)
+            assert run(config.own, 0)
+            assert run(lambda: (config.FOLDER, config.LOCK))[1] is None
+            assert sorted(record.args[1] for record in log.buffer) == ["FOLDER", "LOCK", "_ready"]
+        """,
+        config=STATEFUL,
+    )
+
+
 @pytest.mark.parametrize(
     "raised",
     [
