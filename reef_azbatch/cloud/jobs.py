@@ -94,7 +94,7 @@ class Jobs:
         self, batch: Batch, identity: JobIdentity, environment: Environment, timeouts: Timeouts
     ) -> None:
         self._environment = environment
-        self._timeouts = timeouts
+        self.timeouts = timeouts
         self.batch = batch
         self._pool_id: str | None = None
         self._client = batch.client
@@ -114,8 +114,8 @@ class Jobs:
         ours = {
             FORMAT_KEY: FORMAT_VERSION,
             OWNER_KEY: self._identity.owner,
-            LEASE_KEY: str(self._timeouts.lease),
-            ORPHAN_TIMEOUT_KEY: str(self._timeouts.orphan_timeout),
+            LEASE_KEY: str(self.timeouts.lease),
+            ORPHAN_TIMEOUT_KEY: str(self.timeouts.orphan_timeout),
             **(metadata or {}),
         }
         job = models.BatchJobCreateOptions(
@@ -131,9 +131,8 @@ class Jobs:
             preparation = task_fields(environment, shell(environment.preparation_command or "true"))
             job.job_preparation_task = models.BatchJobPreparationTask(**preparation, wait_for_success=True)
         if environment.release_command:
-            job.job_release_task = models.BatchJobReleaseTask(
-                **task_fields(environment, shell(environment.release_command))
-            )
+            release = task_fields(environment, shell(environment.release_command))
+            job.job_release_task = models.BatchJobReleaseTask(**release)
         with ignoring("JobExists"):
             await call(f"create job {self.id}", partial(self._client.create_job, job), retry_timeout=0)
             return
@@ -161,7 +160,7 @@ class Jobs:
 
     async def keep_lease(self, *, at_once: bool = False) -> None:
         """Renew the lease, if there is one, until this is cancelled."""
-        lease = self._timeouts.lease
+        lease = self.timeouts.lease
         interval = renewal_interval(lease)
         failing = False
         pause = 0.0 if at_once else interval

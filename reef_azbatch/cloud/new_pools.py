@@ -16,7 +16,7 @@ from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import PoolShape
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT
-from reef_azbatch.settings import Environment, PoolSpec
+from reef_azbatch.settings.parts import Environment, PoolSpec
 
 DESCRIPTION_KEY = "reef-azbatch-description"
 # One for each node, and twice the most that a pool with inter-node communication can have.

@@ -14,7 +14,8 @@ from reef_azbatch.cloud.sdk import models
 from reef_azbatch.core.sizes import MAX_SLOTS_PER_NODE, PoolShape, Share, node_size
 from reef_azbatch.errors import RequestTooLarge, SettingsError
 from reef_azbatch.protocol.contract import GATEWAY_ENDPOINT_PREFIX, GATEWAY_PORT, MAX_NODES_WITH_INTER_NODE
-from reef_azbatch.settings import DriverSpec, Environment, Settings
+from reef_azbatch.settings import Settings
+from reef_azbatch.settings.parts import DriverSpec, Environment
 from reef_azbatch.units import MIB, counted
 
 log = logging.getLogger(__name__)

@@ -57,9 +57,8 @@ def show_cancelled(future: Future[Any]) -> None:
             future.set_running_or_notify_cancel()  # Which is what wakes `wait` and `as_completed`.
 
 
+# The standard one allocates a dozen objects, and collecting those is most of its cost.
 class LightFuture(Future[T]):
-    """The standard one allocates a dozen objects, and collecting those is most of its cost."""
-
     # Most futures never have either. `Future` holds the condition when it adds to them.
     _waiter_list: list[Any] | None = None
     _callback_list: list[Any] | None = None

@@ -152,7 +152,7 @@ async def _open(
 
     # Undone in reverse: the bill stops first, and outputs go on downloading meanwhile.
     stack.push_async_callback(until_all_is_told)
-    job = JobKeeper(loop, jobs, placement, settings, settings.service_timeout)
+    job = JobKeeper(loop, jobs, placement, settings)
     if placement.head is Head.DRIVER:
         # What runs a submitted driver also renews the lease, and ends the job once the logs are safe.
         job.created.set()

@@ -168,11 +168,10 @@ async def _submit(
         Input(item.sha256, item.size, item.file.path or None, item.file.mode, item.file.modified_ns)
         for item in staged
     ]
-    manifest = replace(manifest, settings=on_node.to_environment(), inputs=inputs)
     placement = placement or await place()
     cores = placement.shape.node.cores / placement.shape.slots_per_node  # The driver has one slot.
-    limits = thread_limits(cores, manifest.variables.get(OMP))
-    manifest = replace(manifest, variables=limits | manifest.variables)
+    variables = thread_limits(cores, manifest.variables.get(OMP)) | manifest.variables
+    manifest = replace(manifest, variables=variables, settings=on_node.to_environment(), inputs=inputs)
 
     # Batch may run the task again at any time in the job's life.
     report = records.record_blob(identity.id, records.FAILURE)

@@ -124,9 +124,8 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
                 "advertise_address to the HOST[:PORT] at which they reach this machine, or remove the "
                 "setting route."
             )
-        route = "direct" if self.advertise_address else "gateway"
-        preset = {"route": route, "bind_address": "[::]", "resize_delay": 1}
-        return preset | {"bootstrap": True, "spot_warning": True}
+        network = {"route": "direct" if self.advertise_address else "gateway", "bind_address": "[::]"}
+        return network | {"resize_delay": 1, "bootstrap": True, "spot_warning": True}
 
 
 def _as_text(value: object) -> str:

@@ -1,15 +1,11 @@
-"""The JSON records of jobs and sweeps, on disk and in storage. Each carries its format's version."""
+"""The dataclasses that jobs and sweeps keep as JSON, on disk and in storage, with their format's version."""
 
 import json
-from dataclasses import asdict
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from reef_azbatch.errors import ReefError
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
-
-R = TypeVar("R", bound="DataclassInstance")
+R = TypeVar("R")
 
 FORMAT = 1
 
@@ -18,8 +14,8 @@ class TooNew(ReefError):
     """A later version wrote the record."""
 
 
-def encode(record: "DataclassInstance") -> bytes:
-    return json.dumps({"format": FORMAT, **asdict(record)}, indent=1).encode() + b"\n"
+def encode(record: object) -> bytes:
+    return json.dumps({"format": FORMAT, **vars(record)}, default=vars, indent=1).encode() + b"\n"
 
 
 def decode(kind: type[R], content: bytes, where: object) -> R:

@@ -264,13 +264,9 @@ class Fleet:
         if isinstance(event, LaunchFailed):
             deliberate, error = isinstance(event.error, LaunchCancelled), ReefError(str(event.error))
         else:
-            deliberate = event.reason is EndReason.STOPPED or (event.exit_code, event.reason) == (
-                0,
-                EndReason.FINISHED,
-            )
-            tail = (
-                f" The end of its stderr:\n{event.stderr_tail.strip()}" if event.stderr_tail.strip() else ""
-            )
+            deliberate = event.reason is EndReason.STOPPED or event.finished_with_zero
+            stderr = event.stderr_tail.strip()
+            tail = f" The end of its stderr:\n{stderr}" if stderr else ""
             error = ReefError(f"Process {event.process.id} {event.message}.{tail}")
         member = self._members[event.container]
         lasted = isinstance(event, Exited) and event.run_time >= self._stable_after

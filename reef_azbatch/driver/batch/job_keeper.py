@@ -9,19 +9,16 @@ from reef_azbatch.cloud.placement import Placement
 from reef_azbatch.cloud.task_options import TaskCommand
 from reef_azbatch.driver.loop.job_loop import JobLoop, ServiceErrors
 from reef_azbatch.errors import ServiceError, TransientError
-from reef_azbatch.settings import Timeouts
+from reef_azbatch.settings import Account
 from reef_azbatch.units import format_seconds
 
 
 class JobKeeper:
-    def __init__(
-        self, loop: JobLoop, jobs: Jobs, placement: Placement, timeouts: Timeouts, retry_timeout: float
-    ) -> None:
+    def __init__(self, loop: JobLoop, jobs: Jobs, placement: Placement, account: Account) -> None:
         self._loop = loop
         self._jobs = jobs
         self._placement = placement
-        self._lease = timeouts.lease
-        self._retry_timeout = retry_timeout
+        self._retry_timeout = account.service_timeout
         self._errors = ServiceErrors(loop, "creating the job")
         self._head: TaskCommand | None = None
         self._attempt: asyncio.Task[None] | None = None
@@ -43,17 +40,16 @@ class JobKeeper:
             return
         if self._keeping:
             self._keeping.cancel()
-        retry_timeout = self._retry_timeout
         # A create that is still on its way could land after the terminate.
-        await asyncio.wait([self._attempt], timeout=retry_timeout)
+        await asyncio.wait([self._attempt], timeout=self._retry_timeout)
         try:
-            if self.created.is_set() or await self._jobs.is_ours(retry_timeout=retry_timeout):
-                await self._jobs.terminate(retry_timeout=retry_timeout)
+            if self.created.is_set() or await self._jobs.is_ours(retry_timeout=self._retry_timeout):
+                await self._jobs.terminate(retry_timeout=self._retry_timeout)
         except ServiceError as error:
             backstop = (
                 "It has no lease, so it"
-                if self._lease == math.inf
-                else f"Its lease ends it within {format_seconds(self._lease)}; until then it"
+                if self._jobs.timeouts.lease == math.inf
+                else f"Its lease ends it within {format_seconds(self._jobs.timeouts.lease)}; until then it"
             )
             raise ServiceError(
                 f"{error} {backstop} may be billing. To end it: az batch job stop --job-id {self._jobs.id}",
@@ -62,7 +58,7 @@ class JobKeeper:
             ) from None
 
     async def _try_to_create(self) -> None:
-        create = self._jobs.create(self._placement, self._lease, self._head)
+        create = self._jobs.create(self._placement, self._jobs.timeouts.lease, self._head)
         self._attempt = asyncio.create_task(create)
         await asyncio.shield(self._attempt)
         self.created.set()

@@ -85,16 +85,11 @@ class Attempt:
                     message = f"Azure announced the eviction of node {container.node.id}, with rank"
                     # The other half is for storing the outputs.
                     self.stop(GangFailure(f"{message} {container.rank}."), min(self.grace, seconds / 2))
-            case Lost(container=container, message=message) if container.rank not in self.exits:
+            case Lost(container=container, cause=cause, message=message) if container.rank not in self.exits:
                 # Its peers often notice first, and fail. The loss is the cause all the same.
-                if (
-                    event.cause.by_platform
-                    and self.failure
-                    and self.failure.exited
-                    and not self.failure.final
-                ):
+                if cause.by_platform and self.failure and self.failure.exited and not self.failure.final:
                     self.failure = None
-                job_ended = event.cause in (*JOB_IS_OVER, Cause.ABANDONED)
+                job_ended = cause in (*JOB_IS_OVER, Cause.ABANDONED)
                 self.stop(GangFailure(f"Rank {container.rank} was lost. {message}", job_ended=job_ended))
             case Released(container=container) if container.rank not in self.exits:
                 self.stop(
