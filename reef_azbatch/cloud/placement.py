@@ -116,7 +116,7 @@ async def choose_placement(settings: Settings, batch: Batch, head: Head | None) 
     inbound = head is Head.GATEWAY or bool(head and settings.pool_name)
     # Batch has refused inter-node communication to a pool with both kinds of node. A subnet needs none.
     mixed = head is not None and settings.spot and max_nodes > 1
-    if mixed and not settings.subnet_id and settings.spot_warning:
+    if mixed and not settings.subnet_id and not settings.on_loopback:  # The emulator never refuses.
         log.warning(
             "Batch may refuse spot nodes beside the dedicated one that holds the gateway or the driver. "
             "If it does, set spot = false, or %s.",

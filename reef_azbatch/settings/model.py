@@ -125,7 +125,7 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
                 "setting route."
             )
         network = {"route": "direct" if self.advertise_address else "gateway", "bind_address": "[::]"}
-        return network | {"resize_delay": 1, "bootstrap": True, "spot_warning": True}
+        return network | {"resize_delay": 1, "bootstrap": True}
 
 
 def _as_text(value: object) -> str:

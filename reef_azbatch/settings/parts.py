@@ -86,7 +86,6 @@ class PoolSpec:
     vm_size: str | None = _setting(None, parsers.parse_text)
     max_nodes: int | None = _setting(None, parse_count)
     spot: bool | None = _setting(None, parsers.parse_flag)
-    spot_warning: bool | None = _setting(None, parsers.parse_flag)
     inter_node: bool | None = _setting(None, parsers.parse_flag)
     pool_name: str | None = _setting(None, parsers.parse_batch_id, remote=True)
     subnet_id: str | None = _setting(None, parsers.parse_subnet_id, remote=True)

@@ -93,13 +93,6 @@ def test_refused_spot_nodes_are_explained_and_never_swapped_for_full_price(start
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("asked", [None, True])
-def test_the_emulator_warns_of_spot_nodes_beside_a_gateway_only_if_asked(start, caplog, asked):
-    start(route="gateway", max_nodes=2, spot_warning=asked).capacity()
-
-    assert ("may refuse spot nodes" in caplog.text) == bool(asked)
-
-
 def test_a_retired_image_is_refused_or_passed_over(start, batch_emulator):
     start()
     newest = image_of(until(batch_emulator.pools)[0])

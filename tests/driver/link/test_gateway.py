@@ -37,7 +37,6 @@ def test_the_gateway_is_the_default_only_where_nodes_cannot_dial():
     )
 
     assert azure.with_preset().route == "gateway"
-    assert azure.with_preset().spot_warning
     assert (
         azure.replace(advertise_address="10.0.0.4").with_preset().route
         == Settings().with_preset().route
