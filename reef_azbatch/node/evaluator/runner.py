@@ -36,7 +36,8 @@ class Runner:
         self._closing = False
 
     def serve(self) -> NoReturn:
-        faulthandler.enable()
+        # The C stack would push the call's own lines out of the end of stderr, which is all that errors show.
+        faulthandler.enable(**{"c_stack": False} if sys.version_info >= (3, 14) else {})
         # The time limit's alarm ends even a call that is deep in C, and first prints where it was.
         faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)
         self._wire.interrupts.start(self._on_interrupt)
