@@ -57,6 +57,8 @@ class Place:
         self._seen = dict(vars(source))
         # Most classes have only methods, and a large project has thousands.
         self.is_watched = not self._prefix or any(map(_is_setting, self._seen, self._seen.values()))
+        data = [name for name, value in self._seen.items() if name[:2] != "__" and not _is_code(value)]
+        self.has_state = not self._prefix and bool(data or self._facts.literals or self._facts.self_set)
         for name, value in self._seen.items():
             literal = self._facts.literals.get(self._prefix + name, ABSENT)
             # A metaclass or a decorator may have made something else of a class's literal, as Enum does.
@@ -145,6 +147,10 @@ def _portable_entries(read: Callable[[], Any], catalogue: Catalogue) -> dict[Any
     return entries
 
 
+def _is_code(value: Any) -> bool:
+    return issubclass(type(value), FunctionType | ModuleType | type)
+
+
 def _is_equal(value: Any, literal: Any) -> bool:
     with contextlib.suppress(Exception):  # It may hold an array.
         return isinstance(value, type(literal)) and literal is not ABSENT and bool(value == literal)
@@ -184,13 +190,14 @@ class ModuleState:
             names += (more := [other for other in self._imported_by(name) if other not in seen])
             seen.update(more)
         key = frozenset(word for item in code for word in _words_of(item)), frozenset(seen)
-        reach = self._reaches.get(key) or self._reaches.setdefault(key, self._reach_of(*key))
         for name in names:
             for place in self._places_in(name).values():
                 if place.is_watched:
                     place.look()
-                if type(place.source) is ModuleType:
-                    place.compare(reach)
+                if place.has_state:  # Otherwise the project need not be parsed.
+                    place.compare(
+                        self._reaches.get(key) or self._reaches.setdefault(key, self._reach_of(*key))
+                    )
                 for variable in list(place.changed.values()) if place.changed else ():
                     yield place, variable
 
