@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -62,6 +63,9 @@ def test_of_an_orphaned_a_live_and_a_foreign_job_clean_removes_the_first(
             storage.get_blob_client("reef-inputs", f"v1/gateways/{job_id}").upload_blob(b"address")
         storage.get_blob_client("reef-outputs", f"v1/{orphan}/p1.tar").upload_blob(b"uncollected")
         until(lambda: states(batch_emulator)[orphan] is State.ORPHANED)
+        # The service tells the time in whole seconds, so until the next one a reader may still be in doubt.
+        second = int(time.time())
+        until(lambda: int(time.time()) > second)
 
         listed = {job["id"]: job["state"] for job in json.loads(command("jobs", "--json").stdout)}
         assert listed == {orphan: "orphaned", live.job_id: "live", "theirs": "foreign"}
