@@ -1,7 +1,7 @@
 """Corrects what cloudpickle does to the functions and classes of a script, which travel by value.
 
 All use of cloudpickle's private names is here. Stored sweeps name `_cache`, `own_generator`,
-`make_exception`, `fill_exception` and `change` by their modules, so those must stay where they are.
+`make_exception`, `fill_exception`, `locate` and `change` by their modules, so those must stay where they are.
 """
 
 import functools

@@ -1,6 +1,9 @@
 """Sets a variable of one of the user's modules as the driver has it."""
 
-from types import ModuleType
+import contextlib
+import importlib
+import sys
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from reef_azbatch.protocol.by_value import CACHED_FUNCTION
@@ -9,10 +12,55 @@ from reef_azbatch.protocol.by_value import CACHED_FUNCTION
 INSIDE, ENTRIES = "<inside>", "<entries>"
 
 
+def attributes_of(place: Any) -> dict[str, Any]:
+    """A copy of them. None of the user's code runs."""
+    kind, found = type(place), {}
+    if kind is CellType:
+        with contextlib.suppress(ValueError):
+            found["cell_contents"] = place.cell_contents
+    elif kind is not MethodType:
+        with contextlib.suppress(AttributeError):
+            found = dict(
+                vars(place) if issubclass(kind, type) else object.__getattribute__(place, "__dict__")
+            )
+        for base in kind.__mro__ if hasattr(kind, "__slots__") and not issubclass(kind, type) else ():
+            for name, slot in vars(base).items():
+                if type(slot) is MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        found[name] = slot.__get__(place)
+    return found
+
+
+def parts_of(place: Any) -> dict[str, Any]:
+    """What it holds, by the names that `locate` takes."""
+    if type(place) is MethodType:
+        return {"__self__": place.__self__}
+    parts = attributes_of(place)
+    if type(place) is FunctionType:
+        parts |= zip(
+            (f"^{name}" for name in place.__code__.co_freevars), place.__closure__ or (), strict=True
+        )
+    return parts
+
+
+def locate(module: str, *path: str) -> Any:
+    place = importlib.import_module(module)
+    for name in path:
+        # What the driver made later is not here, and its variables are set in nothing that matters.
+        place = ModuleType(name) if (found := parts_of(place).get(name)) is None else found
+    return place
+
+
+def assign(place: Any, name: str, value: Any) -> None:
+    """Past the user's own `__setattr__`, whose work the driver has done."""
+    (type.__setattr__ if isinstance(place, type) else object.__setattr__)(place, name, value)
+
+
 def change(place: Any, name: str, value: Any) -> None:
     """An object that was changed in place is changed in place here, since other modules may hold it too."""
-    for held in list(vars(place).values()) if type(place) is ModuleType else ():
-        if type(held) is CACHED_FUNCTION and held.__module__ == place.__name__:
+    home = place if type(place) is ModuleType else sys.modules.get(getattr(place, "__module__", ""))
+    for held in list(vars(home).values()) if home else ():
+        if type(held) is CACHED_FUNCTION and held.__module__ == getattr(home, "__name__", None):
             held.cache_clear()  # Its results may depend on the old value.
     if name.startswith(ENTRIES):
         entries_of(getattr(place, name.removeprefix(ENTRIES))).update(value)
@@ -21,7 +69,7 @@ def change(place: Any, name: str, value: Any) -> None:
         old = getattr(place, name := name.removeprefix(INSIDE), None)
         if type(old) is type(value) and _copy_into(old, value):
             return
-    setattr(place, name, value)
+    assign(place, name, value)
 
 
 def entries_of(value: Any) -> dict[Any, Any]:

@@ -239,7 +239,7 @@ STATEFUL = """
 import collections, os, threading
 OPTIONS = {"depth": 1}; ALIAS = {"k": 1}; ARGS = dict(k=1); REGISTRY = collections.defaultdict(list)
 MODE = None; FLAG = False; _scale = 1
-_client = None; _ready = False; _cache = {}; SET_UP = []
+_client = None; _ready = False; SET_UP = []
 OWNER = None; DEVICE = None; FOLDER = os.getcwd(); LOCK = None
 def configure(**options): OPTIONS.update(options)
 def register(name, value): REGISTRY[name].append(value)
@@ -260,7 +260,7 @@ def own(_):
     if not _ready:
         SET_UP.append(os.getpid())
         _ready = True
-    return {_client, *SET_UP, _cache.setdefault("pid", os.getpid()), DEVICE} == {os.getpid()}
+    return {_client, *SET_UP, DEVICE} == {os.getpid()}
 def is_ready(): return _ready
 def claim(owner):
     global OWNER
@@ -285,7 +285,7 @@ if __name__ == "__main__":
         pytest.param("looped(function, [0])[0]", marks=slow),
     ],
 )
-def test_a_modules_state_is_sent_unless_the_call_can_make_it_itself(passes, call):
+def test_a_modules_state_is_sent_unless_it_is_set_up_on_first_use(passes, call):
     passes(
         f"""
         import config, tuning
@@ -316,12 +316,132 @@ def test_a_workers_own_state_outlasts_other_calls_and_what_cannot_be_sent_is_war
             config.claim("changed")
             assert run(lambda: config.OWNER) == "changed"
             assert not log.buffer
-            assert not run(config.is_ready)
             assert run(config.own, 0)
-            assert run(lambda: (config.FOLDER, config.LOCK))[1] is None
-            assert sorted(record.args[1] for record in log.buffer) == ["FOLDER", "LOCK", "_ready"]
+            assert run(config.is_ready)
+            assert run(lambda: (config.FOLDER, config.LOCK)) == ("elsewhere", None)
+            assert [record.args[1] for record in log.buffer] == ["LOCK"]
         """,
         config=STATEFUL,
+    )
+
+
+HIDDEN_STATE = """
+import dataclasses, functools, itertools, os, random, sqlite3, types
+import numpy
+from sklearn.preprocessing import StandardScaler
+
+def make():
+    depth, seen = 1, []
+    def get(): return depth, seen
+    def put(value):
+        nonlocal depth
+        depth = value
+        seen.append(value)
+    return get, put
+get, put = make()
+
+def counted(function):
+    @functools.wraps(function)
+    def wrapper():
+        wrapper.calls += 1
+        return wrapper.calls
+    wrapper.calls = 0
+    return wrapper
+@counted
+def tick(): ...
+
+class Inner:
+    __slots__ = ("level",)
+    def __init__(self): self.level = 0
+class Options:
+    shared, _mode = {}, None
+    def __init__(self):
+        self.depth, self.tags, self.inner, self._database = 1, [], Inner(), None
+        self._place()
+    def _place(self): self.pid = os.getpid()
+    def tune(self, depth):
+        self.depth = self.inner.level = depth
+        self.tags.append(depth)
+    @classmethod
+    def share(cls, value): cls.shared["value"] = cls._mode = value
+    def database(self):
+        if self._database is None:
+            self._database = sqlite3.connect(":memory:")
+        return self._database.execute("select 1").fetchone()
+options, MANY = Options(), {"a": Options()}
+retune = Options().tune
+
+@dataclasses.dataclass
+class Free:
+    rate: float = 1
+    def load(self, **values):
+        for name, value in values.items():
+            setattr(self, name, value)
+free, space, scaler, ids = Free(), types.SimpleNamespace(size=1), StandardScaler(), itertools.count()
+TABLE, RETURNED, WEIGHTS = dict(zip("a", [1])), dict(zip("a", [1])), numpy.zeros(2)
+def fill(table, value): table["a"] = value
+def returned(): return RETURNED
+HOOKS = {}
+def hook(): HOOKS["count"] = lambda link=sqlite3.connect(":memory:"): link
+def train(value): return scaler.fit_transform([[value]])
+
+_limit, _first, _ready, _link, LIMIT = None, None, False, None, int("1")
+def set_limit(value):
+    global _limit, LIMIT
+    _limit = LIMIT = value
+def first(value):
+    global _first
+    if _first is None:
+        _first = value
+    return _first
+def link(name):
+    global _ready, _link
+    if not _ready:
+        _ready, _link = True, sqlite3.connect(name)
+    return _link.execute("select 2").fetchone()
+
+HOME, RNG = {"pid": os.getpid()}, random.Random()
+def own(_):
+    RNG.shuffle(order := list(range(50)))
+    return options.pid, HOME.get("pid"), tuple(order)
+def see(reset):
+    if reset:
+        set_limit(0), hook()
+    return (
+        get(), tick.calls, options.depth, options.tags, options.inner.level, Options.shared, Options._mode,
+        MANY["a"].depth, retune.__self__.depth, options.database(), free, space.size, list(scaler.mean_),
+        TABLE, RETURNED, list(WEIGHTS), _limit, LIMIT, first(0), link(":memory:"),
+    )
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "run(function, 0)",
+        pytest.param("swept(function, [0])[0].value", marks=slow),
+        pytest.param("looped(function, [0])[0]", marks=slow),
+    ],
+)
+def test_state_is_sent_wherever_a_module_keeps_it_and_whoever_wrote_it(passes, call):
+    passes(
+        f"""
+        import logging.handlers, state
+        logging.getLogger("reef_azbatch.work.snapshots").addHandler(log := logging.handlers.MemoryHandler(99))
+        with Executor(1) as pool:
+            for n in (2, 3):
+                state.put(n), state.tick(), state.options.tune(n), state.Options.share(n), state.retune(n)
+                state.MANY["a"].tune(n), state.free.load(rate=n), state.fill(state.TABLE, n), state.train(n)
+                state.space.size = state.returned()["a"] = n
+                state.WEIGHTS.fill(n)
+                state.set_limit(n), state.first(n), state.hook()
+                function, local = state.see, state.see(0)
+                assert (seen := {call}) == local, (seen, local)
+            function = state.own
+            assert not set({call}) & set(state.own(0))
+        assert not log.buffer
+        """,
+        state=HIDDEN_STATE,
     )
 
 

@@ -121,7 +121,7 @@ class Script:
         """Calls can overtake each other, and no snapshot names a module's variable before it changes."""
         for (holder, name), (number, original) in list(self._originals.items()):
             if number > snapshot.number:
-                setattr(holder.content, name, original)
+                module_changes.assign(holder.content, name, original)
                 del self._originals[holder, name]
                 holder.given.pop(name, None)
 
@@ -140,8 +140,9 @@ class Script:
                 self._values[number] = value
             loaded[number] = value
             if target and (holder := _holders[target]).given.get(name) is not value:
-                if holder.is_imported and name not in holder.given and name in vars(holder.content):
-                    self._originals[holder, name] = number, vars(holder.content)[name]
+                is_first = holder.is_imported and name not in holder.given
+                if is_first and name in (had := module_changes.attributes_of(holder.content)):
+                    self._originals[holder, name] = number, had[name]
                 if chunks:
                     assign = module_changes.change if holder.is_imported else _set
                     assign(holder.content, name, value.content)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import importlib
 import marshal
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -164,13 +163,10 @@ class Class(Holder):
 
 
 class Imported(Holder):
-    """One of the user's modules, or a class in one, which an evaluator imports for itself."""
+    """One of the user's modules, or something in one, which an evaluator's own import makes."""
 
-    def __init__(self, source: ModuleType | type, holders: Catalogue) -> None:
-        making = (
-            Invocation(importlib.import_module, source.__name__) if type(source) is ModuleType else source
-        )
-        super().__init__(source, Pickled(making, holders))
+    def __init__(self, source: Any, locator: Invocation, holders: Catalogue) -> None:
+        super().__init__(source, Pickled(locator, holders))
         self.imported, self.step = [], self.step._replace(name=IMPORT)
 
 

@@ -1,182 +1,134 @@
-"""Finds what the user's program has set in its own modules, as with `config.RATE = 2`.
+"""Finds what the user's program has changed in its own modules, as with `config.configure(depth=3)`.
 
 An evaluator imports those modules for itself, and what the import makes must stay the node's own: a device,
-a path, a generator. So must what their functions keep there: a connection, a cache, a flag that set-up is
-done. So a variable is sent once something outside its module has changed it, or once it differs from what the
-source shows and the call cannot reach the code that writes it. A public number or text is sent in any case.
+a path, a generator. So must what a module sets up on first use, such as a connection. Other state is sent.
+Nothing shows what an import left behind before the first call, so a variable counts as changed if it differs
+from the value in the source or, where that is computed, if the program has code that can write it.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import linecache
 import logging
-import operator
-import re
 import sys
-from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType
+import traceback
+from collections import deque
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from reef_azbatch.protocol import by_value
-from reef_azbatch.protocol.module_changes import ENTRIES, INSIDE, entries_of
+from reef_azbatch.protocol.module_changes import INSIDE
 from reef_azbatch.protocol.values import PLAIN_TYPES
 from reef_azbatch.work.snapshots.code_names import names_in
-from reef_azbatch.work.snapshots.holders import Imported
 from reef_azbatch.work.snapshots.own_modules import OwnModules
-from reef_azbatch.work.snapshots.pickles import Catalogue, Pickled
-from reef_azbatch.work.snapshots.source_facts import Write, module_facts, uses_in, writes_in
+from reef_azbatch.work.snapshots.pickles import Catalogue, can_pickle
+from reef_azbatch.work.snapshots.places import Place
+from reef_azbatch.work.snapshots.reach import Block, Reach
+from reef_azbatch.work.snapshots.source_facts import module_facts
+from reef_azbatch.work.snapshots.uses import SCRIPT, merged, uses_in
 from reef_azbatch.work.snapshots.variables import ABSENT, Variable, cannot_change
 
 log = logging.getLogger(__name__)
-_READS_ANY = {"getattr", "vars", "globals", "eval", "__dict__"}
+_CONTAINERS = (dict, list, set, deque, bytearray)
+_GENERATORS = ("Random", "SystemRandom", "RandomState", "Generator")
 
 
-class Reach(NamedTuple):
-    """Words as `uses_in` gives them."""
+class Slot(NamedTuple):
+    """An attribute that one call's workers need, if it has changed."""
 
-    call: set[str]
-    worker: set[str]  # With those of the top-level code that the call imports.
-    driver: set[str]  # In the code that the program can reach and the call cannot.
-    anywhere: set[str]
-    written: set[str]  # The plain names that `driver` writes.
+    place: Place
+    name: str
+    literal: Any  # What it holds unless it has changed. ABSENT if it is to be taken as changed.
+    rebinds: bool
+    blocks: list[Block]  # Those that write it.
+    is_needed: bool  # A worker could not come to the driver's value, so one that cannot be sent is reported.
+
+    @property
+    def value(self) -> Any:
+        return self.place.seen.get(self.name, ABSENT)
+
+    def has_changed(self) -> bool:
+        value, literal = self.value, self.literal
+        with contextlib.suppress(Exception):  # It may hold an array.
+            return literal is ABSENT or not isinstance(value, type(literal)) or not bool(value == literal)
+        return True
+
+    def is_in(self, words: set[str], signs: Iterable[str]) -> bool:
+        return _is_written(self.place.words(self.name), words, signs)
 
 
-class Place:
-    """A module, or a class in one. `changed` has the variables that are to be sent, by their plain names."""
+def _is_written(words: set[str], writes: set[str], signs: Iterable[str] = "=+") -> bool:
+    return any(sign + word in writes for word in words for sign in signs)
 
-    def __init__(self, source: Any, text: bytes, catalogue: Catalogue) -> None:
-        self.source = source
-        self.changed: dict[str, Variable] = {}
-        self._refused: set[str] = set()
-        self._left_at: dict[str, object] = {}  # The driver's content when workers began to write their own.
-        self._catalogue = catalogue
-        self._facts = module_facts(text)
-        self._prefix = f"{source.__qualname__}." if isinstance(source, type) else ""
-        self._seen = dict(vars(source))
-        # Most classes have only methods, and a large project has thousands.
-        self.is_watched = not self._prefix or any(map(_is_setting, self._seen, self._seen.values()))
-        data = [name for name, value in self._seen.items() if name[:2] != "__" and not _is_code(value)]
-        self.has_state = not self._prefix and bool(data or self._facts.literals or self._facts.self_set)
-        for name, value in self._seen.items():
-            literal = self._facts.literals.get(self._prefix + name, ABSENT)
-            # A metaclass or a decorator may have made something else of a class's literal, as Enum does.
-            comparable = type(literal) in PLAIN_TYPES and (type(value) in PLAIN_TYPES or not self._prefix)
-            if comparable and (type(value) is not type(literal) or value != literal):
-                self._note_rebound(name)
 
-    @functools.cached_property
-    def holder(self) -> Imported:
-        return Imported(self.source, self._catalogue)
-
-    def look(self) -> None:
-        now, seen = vars(self.source), self._seen
-        if len(now) != len(seen) or not all(map(operator.is_, list(now.values()), seen.values())):
-            self._seen = dict(now)
-            for name in {**seen, **self._seen}:
-                if seen.get(name, ABSENT) is not self._seen.get(name, ABSENT):
-                    self._note_rebound(name)
-
-    def compare(self, reach: Reach) -> None:
-        """Follow the globals that a worker could not bring to the driver's content by itself."""
-        for name in self._seen.keys() & (self._facts.literals.keys() | reach.written):
-            value, literal = self._seen[name], self._facts.literals.get(name, ABSENT)
-            if name in self.changed or name[:2] == "__" or _is_equal(value, literal):
-                continue
-            word = f"{self.source.__name__}:{name}"
-            writes = {"=" + word, "=" + name}
-            if writes & reach.call and name not in self._left_at and literal is not ABSENT:
-                self._left_at[name] = self._content_of(value)
-            is_read = {word, "." + name} & reach.worker or (name[0] != "_" and _READS_ANY & reach.worker)
-            if (writes & reach.anywhere and not is_read) or type(value) is ModuleType:
-                continue
-            if literal is ABSENT or writes & reach.worker or {"?" + word, "?" + name} & reach.anywhere:
-                if writes & reach.driver:
-                    self._warn(name, f"yours may have changed. Assign to {word.replace(':', '.')} to send it")
-            elif name not in self._left_at or self._left_at[name] != self._content_of(value):
-                self.follow(name, rebound=cannot_change(literal))
-
-    def _content_of(self, value: Any) -> object:
-        with contextlib.suppress(Exception):
-            return Pickled(value, self._catalogue).digests
-        return id(value)
-
-    def follow(self, name: str, *, rebound: bool) -> None:
-        known = self.changed.get(name)
-        if known is None or (rebound and known.name != name):
-            read = functools.partial(vars(self.source).get, name, ABSENT)
-            self.changed[name] = Variable(self.holder.step.value, name if rebound else INSIDE + name, read)
-
-    def fallback_for(self, variable: Variable, error: Exception) -> Variable | None:
-        """It cannot be pickled. Of a dictionary or an object of the user's, the entries that can are sent."""
-        name = variable.name.removeprefix(INSIDE)
-        content = variable.read()
-        has_entries = isinstance(content, dict) or self._catalogue.is_own(type(content).__module__)
-        in_part = has_entries and variable.name.startswith(INSIDE)
-        if not in_part or name in self._facts.literals:  # The worker's import makes no such entry.
-            self._warn(name, f"yours cannot be pickled: {error}")
-        if not in_part:
+def _slot_for(place: Place, name: str, reach: Reach) -> Slot | None:
+    value, literal, words = place.seen.get(name, ABSENT), place.literal(name), place.words(name)
+    is_generator = type(value).__name__ in _GENERATORS  # Copies would all draw the same numbers.
+    is_whole = not (place.is_place(value) or is_generator or _is_immutable(value))
+    signs = "=+" if is_whole else "="
+    by_any_name = _is_written(place.own_words(), reach.by_program, "*") and not (
+        is_generator or type(value) is object or name in place.facts.located
+    )
+    by_method = is_whole and not isinstance(value, _CONTAINERS) and _is_written(words, reach.by_methods, "+")
+    is_written = name in place.rebound or _is_written(words, reach.by_program, signs)
+    blocks = [block for block in reach.blocks.values() if _is_written(words, block.writes, signs)]
+    if not (is_written or by_method or by_any_name):
+        if literal is ABSENT or _is_written(words, reach.by_import):
             return None
-        read = functools.partial(_portable_entries, variable.read, self._catalogue)
-        self.changed[name] = Variable(variable.holder, ENTRIES + name, read)
-        return self.changed[name]
-
-    def _warn(self, name: str, reason: str) -> None:
-        if name not in self._refused:
-            self._refused.add(name)
-            log.warning("Workers keep their own %s.%s, and %s", self.source.__name__, name, reason)
-
-    def _note_rebound(self, name: str) -> None:
-        value, literal = self._seen.get(name), self._facts.literals.get(self._prefix + name)
-        if name in self._facts.self_set or self._prefix:
-            lazy = name in self._facts.self_set and type(literal) not in (int, float, str)
-            wanted = _is_setting(name, value) and not lazy
-        else:  # Importing a submodule binds it in its package.
-            wanted = name[:2] != "__" and type(value) is not ModuleType
-        if wanted:
-            self.follow(name, rebound=True)
+    elif (blocks or type(value) not in PLAIN_TYPES) and not _is_read(place, name, reach):
+        return None
+    rebinds = (
+        name in place.rebound or not is_whole or by_any_name or _is_written(words, reach.by_program, "=")
+    )
+    is_certain = literal is not ABSENT or name in place.rebound or _is_written(words, reach.by_program, "=")
+    is_needed = is_certain and not _is_written(words, reach.by_call)
+    rebinds = rebinds or (literal is not ABSENT and cannot_change(literal))
+    return Slot(place, name, literal, rebinds, blocks, is_needed)
 
 
-def _portable_entries(read: Callable[[], Any], catalogue: Catalogue) -> dict[Any, Any]:
-    entries = {}
-    for key, value in list(entries_of(read()).items()):
-        with contextlib.suppress(Exception):
-            Pickled((key, value), catalogue)
-            entries[key] = value
-    return entries
-
-
-def _is_code(value: Any) -> bool:
-    return issubclass(type(value), FunctionType | ModuleType | type)
-
-
-def _is_equal(value: Any, literal: Any) -> bool:
-    with contextlib.suppress(Exception):  # It may hold an array.
-        return isinstance(value, type(literal)) and literal is not ABSENT and bool(value == literal)
+def _is_immutable(value: Any) -> bool:
+    """Also a path, a date or a device, which are hashed by their content."""
+    if isinstance(value, Enum | logging.Logger) or type(value) is object:
+        return True
+    with contextlib.suppress(Exception):
+        return cannot_change(value) or hash(value) not in (object.__hash__(value), id(value))
     return False
 
 
-def _is_setting(name: str, value: Any) -> bool:
-    return name[:1] != "_" and type(value) in PLAIN_TYPES
+def _is_read(place: Place, name: str, reach: Reach) -> bool:
+    if type(place.source) is not CellType and reach.reads(
+        {*place.words(name), "." + name}, public=name[0] != "_"
+    ):
+        return True
+    return place.above is not None and _is_read(place.above, place.path[-1], reach)
 
 
-def _words_of(item: Any) -> tuple[str, ...]:
-    if type(item) is ModuleType:
-        return ()
-    if type(item) is FunctionType and item.__globals__.get("__name__") in by_value.SCRIPT_NAMES:
-        return names_in(item.__code__).all
-    return (f"{item.__module__}:{item.__qualname__.partition('.')[0]}",)
+def _redone_by_workers(block: Block, written: list[Slot], reach: Reach) -> list[Slot]:
+    """What a worker gets by passing the guard itself. A flag must not arrive without what it stands for."""
+    slots = [
+        slot for slot in written if slot.is_in(block.writes, "=") or not slot.is_in(reach.unguarded, "=+")
+    ]
+    is_enough = block.is_set_up and not any(
+        slot.is_in(reach.unguarded, "=") or slot.is_in(block.outsiders, [""]) for slot in slots
+    )
+    if is_enough:
+        return slots
+    stuck = [slot for slot in slots if slot.has_changed() and not can_pickle(slot.value)]
+    return [slot for slot in slots if stuck and not any(slot is each for each in stuck)]
 
 
 class ModuleState:
     def __init__(self, modules: OwnModules, catalogue: Catalogue) -> None:
         self._modules = modules
         self._catalogue = catalogue
-        self._places: dict[str, tuple[object, dict[int, Place]]] = {}  # With each module's version.
-        self._reach: dict[str, list[str]] = {}
-        self._script: set[str] = set()  # Its words.
+        self._places: dict[str, tuple[object, list[Place]]] = {}  # With each module's version.
+        self._imports: dict[str, list[str]] = {}
         self._reaches: dict[object, Reach] = {}
+        self._needed: set[tuple[Place, str]] = set()
+        self._reported: set[tuple[Place, str]] = set()
         self._read: object = None  # The modules and the script, as they were when last read.
 
     def changed(self, code: list[Any]) -> Iterator[tuple[Place, Variable]]:
@@ -184,45 +136,74 @@ class ModuleState:
         names = list(dict.fromkeys(name for item in code for name in self._modules_of(item)))
         if not names:
             return
-        self._read_script()
+        self._forget_if_stale()
         seen = set(names)
         for name in names:  # Which grows.
             names += (more := [other for other in self._imported_by(name) if other not in seen])
             seen.update(more)
         key = frozenset(word for item in code for word in _words_of(item)), frozenset(seen)
-        for name in names:
-            for place in self._places_in(name).values():
-                if place.is_watched:
-                    place.look()
-                if place.has_state:  # Otherwise the project need not be parsed.
-                    place.compare(
-                        self._reaches.get(key) or self._reaches.setdefault(key, self._reach_of(*key))
-                    )
-                for variable in list(place.changed.values()) if place.changed else ():
-                    yield place, variable
-
-    def _reach_of(self, words: frozenset[str], modules: frozenset[str]) -> Reach:
-        uses: dict[str, set[str]] = {}
-        for name in self._modules.imported:
-            for word, used in uses_in(name, self._modules.text_of(name)).items():
-                uses.setdefault(word, set()).update(used)
-
-        def closure(*found: str) -> set[str]:
-            reached, new = set(found), set(found)
-            while new := {each for word in new for each in uses.get(word, ())} - reached:
-                reached |= new
-            return reached
-
-        call, tops = closure(*words), [f"{name}:" for name in modules]
-        program = closure(*self._script, *(f"{name}:" for name in self._modules.imported.keys() - modules))
-        driver = {each for word in program - call for each in uses.get(word, ())}
-        written = {word[1:].rpartition(":")[2] for word in driver if word[:1] == "="}
-        return Reach(call, closure(*words, *tops), driver, set().union(*uses.values()), written)
+        places = [place for name in names for place in self._places_in(name)]
+        slots = [slot for place in places for slot in self._slots_in(place, key)]
+        if slots := [slot for slot in slots if slot.name not in slot.place.followed or slot.rebinds]:
+            self._follow(slots, self._reach_of(key))
+        for place in places:
+            for variable in list(place.followed.values()) if place.followed and _is_there(place) else ():
+                yield place, variable
 
     def variables(self) -> Iterator[Variable]:
         for _, places in self._places.values():
-            for place in places.values():
-                yield from place.changed.values()
+            for place in places:
+                yield from place.followed.values()
+
+    def fallback_for(self, place: Place, variable: Variable, error: Exception) -> Variable | None:
+        """What can be sent of a variable that cannot be pickled."""
+        name = variable.name.removeprefix(INSIDE)
+        if (place, name) in self._needed - self._reported:
+            self._reported.add((place, name))
+            log.warning(
+                "Workers keep their own %s.%s, since yours cannot be pickled: %s. Set it in an initializer.",
+                *(".".join(place.path), name, error),
+            )
+        return place.follow_entries(variable)
+
+    def _slots_in(self, place: Place, key: tuple[frozenset[str], frozenset[str]]) -> list[Slot]:
+        if place.above is None or place.plans.get(None, True):  # Most classes have only methods.
+            place.look()
+        if key not in place.plans:
+            place.plans[None] = names = place.names()  # Without any, the project need not be parsed.
+            found = (_slot_for(place, name, self._reach_of(key)) for name in names)
+            place.plans[key] = [slot for slot in found if slot]
+        slots: list[Slot] = place.plans[key]
+        return slots
+
+    def _follow(self, slots: list[Slot], reach: Reach) -> None:
+        changed = [slot for slot in slots if slot.name not in slot.place.followed and slot.has_changed()]
+        redone = {
+            (each.place, each.name)
+            for block in {id(block): block for slot in changed for block in slot.blocks}.values()
+            for each in _redone_by_workers(block, [slot for slot in slots if block in slot.blocks], reach)
+        }
+        for slot in (*changed, *(slot for slot in slots if slot.name in slot.place.followed)):
+            if (slot.place, slot.name) not in redone:
+                slot.place.follow(slot.name, rebound=slot.rebinds)
+                if slot.is_needed:
+                    self._needed.add((slot.place, slot.name))
+
+    def _reach_of(self, key: tuple[frozenset[str], frozenset[str]]) -> Reach:
+        if key not in self._reaches:
+            call, modules = key
+            parts = {name: uses_in(name, self._modules.text_of(name)) for name in self._modules.imported}
+            parts[SCRIPT] = uses_in(SCRIPT, *(sources := _script_sources()))
+            program = [word for name in parts.keys() - modules for word in parts[name].words if ":" in word]
+            if not any(sources):  # What was typed at a prompt may have run or set anything.
+                program += [word for name in modules for word in parts[name].words if word != f"{name}:"]
+                program += ["*" + name.rpartition(".")[2] for name in modules]
+            for frame, _ in traceback.walk_stack(sys._getframe()):  # A library may have called these.
+                name = frame.f_code.co_name
+                if (home := frame.f_globals.get("__name__")) in modules:
+                    program += [f"{home}:{name.replace('<module>', '')}", "." + name]
+            self._reaches[key] = Reach(merged(parts.values()), call, modules, program)
+        return self._reaches[key]
 
     def _modules_of(self, item: Any) -> Iterator[str]:
         names = [item.__name__ if type(item) is ModuleType else item.__module__]
@@ -236,51 +217,55 @@ class ModuleState:
         return [name for name in self._modules.imported if name.rpartition(".")[2] in words]
 
     def _imported_by(self, name: str) -> list[str]:
-        if name not in self._reach:
+        if name not in self._imports:
             held = list(vars(self._modules.imported[name].module).values())
             homes = {value.__name__ for value in held if type(value) is ModuleType}
             words = module_facts(self._modules.text_of(name)).imports
-            self._reach[name] = sorted({*self._named(words), *filter(self._catalogue.is_own, homes)})
-        return self._reach[name]
+            self._imports[name] = sorted({*self._named(words), *filter(self._catalogue.is_own, homes)})
+        return self._imports[name]
 
-    def _places_in(self, name: str) -> dict[int, Place]:
+    def _places_in(self, name: str) -> list[Place]:
         module, _, version = self._modules.imported[name]
         if self._places.get(name, [None])[0] != version:
-            classes = [
-                value
-                for value in list(vars(module).values())
-                if issubclass(type(value), type)
-                and value.__module__ == name
-                and by_value.can_be_imported(value)
-            ]
-            text = self._modules.text_of(name)
-            places = {id(source): Place(source, text, self._catalogue) for source in (module, *classes)}
-            self._places[name] = version, places
+            root = Place(module, (name,), module_facts(self._modules.text_of(name)), self._catalogue, None)
+            self._places[name] = version, list(root.with_inner(set()))
         return self._places[name][1]
 
-    def _read_script(self) -> None:
-        script = vars(sys.modules["__main__"])
-        cells = script.get("_ih") or ()  # IPython's.
+    def _forget_if_stale(self) -> None:
+        cells = vars(sys.modules["__main__"]).get("_ih") or ()  # IPython's.
         if (state := (self._modules.listing, len(cells))) != self._read:
             self._read = state
-            self._reach.clear()
+            self._imports.clear()
             self._reaches.clear()
-            sources = [*cells, "".join(linecache.getlines(script.get("__file__") or ""))]
-            self._script = set(re.findall(r"\w+", " ".join(sources)))
-            for write in writes_in(sources, script.get("__package__")):
-                self._follow(write)
+            for _, places in self._places.values():
+                for place in places:
+                    place.plans.clear()
 
-    def _follow(self, write: Write) -> None:
-        """Watch what the script writes to, if its path leads through the user's modules and classes."""
-        path = write.path
-        source: Any = sys.modules.get(path[0])
-        for depth, name in enumerate(path[1:], start=2):
-            home = getattr(source, "__name__" if type(source) is ModuleType else "__module__", None)
-            if home not in self._modules.imported or not (place := self._places_in(home).get(id(source))):
-                return
-            source = vars(source).get(name, ABSENT)
-            if depth == len(path) and write.rebinds:
-                place.follow(name, rebound=True)
-            elif not cannot_change(source):
-                place.follow(name, rebound=False)
-                return
+
+def _script_sources() -> list[str]:
+    script = vars(sys.modules["__main__"])
+    command = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-c"] else ""
+    return [*(script.get("_ih") or ()), command, "".join(linecache.getlines(script.get("__file__") or ""))]
+
+
+def _is_there(place: Place) -> bool:
+    """Whether a worker's import makes it. Otherwise it travels with the variable that holds it."""
+    above, name = place.above, place.path[-1]
+    if above is None:
+        return True
+    name = "cell_contents" if type(above.source) is CellType else name
+    is_made_later = above.literal(name) is not ABSENT or name in above.rebound or name in above.followed
+    return not is_made_later and not any(slot.name == name for slot in _planned(above)) and _is_there(above)
+
+
+def _planned(place: Place) -> Iterator[Slot]:
+    return (slot for key, slots in place.plans.items() if key is not None for slot in slots)
+
+
+def _words_of(item: Any) -> list[str]:
+    if type(item) is ModuleType:
+        return []
+    words = [f"{item.__module__}:{item.__qualname__.partition('.')[0]}", "." + item.__name__]
+    if type(item) is FunctionType and not by_value.can_be_imported(item):
+        words += [each for name in names_in(item.__code__).all for each in (name, "." + name)]
+    return words

@@ -103,6 +103,19 @@ class _Pieces:
             self._small = []
 
 
+def check_whole(value: Any) -> None:
+    """Raises whatever pickling does, also for what the functions in it refer to."""
+    by_value.Pickler(_Pieces(), PICKLE_PROTOCOL).dump(value)
+
+
+def can_pickle(value: Any) -> bool:
+    try:
+        check_whole(value)
+    except Exception:
+        return False
+    return True
+
+
 class Pickled:
     """A value as it is now. `places` stand in for objects, by their `id`, that another pickle holds."""
 

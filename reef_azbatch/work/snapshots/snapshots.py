@@ -127,13 +127,13 @@ class Snapshots:
         return capture
 
     def changes_in_modules(self, *roots: Any) -> list[tuple[Any, str, Any]]:
-        """What `take` would set in the user's modules: each module or class, with a name and its content."""
+        """What `take` would set in the user's modules: each place, with a name and its content."""
         with self._lock:
             self._update_modules()
             _, holders, imported = self._pickle_arguments(roots, {})
             sent = self._walk(holders, imported).sent_to_modules
             return [
-                (place.source, each.name, each.content) for place, each in sent if each.content is not ABSENT
+                (place.locator, each.name, each.content) for place, each in sent if each.content is not ABSENT
             ]
 
     # What picklers and holders ask.

@@ -54,6 +54,7 @@ class Stored:
     links: list[Stored] = field(default_factory=list)
     depth: int = 0
     lent: bool = False  # Another value links to it.
+    is_checked: bool = False  # All that its holders refer to can be pickled.
 
 
 Borrowed = dict[int, tuple[Stored, int, Any]]

@@ -15,7 +15,9 @@ from reef_azbatch.protocol.calls import Modules
 from reef_azbatch.protocol.values import PLAIN_TYPES
 from reef_azbatch.work.snapshots.code_names import contents_of, names_in
 from reef_azbatch.work.snapshots.holders import CachedFunction, Cell, Class, Function, Holder
-from reef_azbatch.work.snapshots.module_state import ModuleState, Place
+from reef_azbatch.work.snapshots.module_state import ModuleState
+from reef_azbatch.work.snapshots.pickles import check_whole
+from reef_azbatch.work.snapshots.places import Place
 from reef_azbatch.work.snapshots.variables import ABSENT, Comparison, Step, Stored, Variable, is_plain_builtin
 
 # Unpickling an instance may call these.
@@ -63,7 +65,7 @@ class Walk:
         while code := self.code:
             self.code = []
             for place, variable in modules.changed(code):
-                self._set_in_module(place, variable)
+                self._set_in_module(place, variable, modules)
         for cached in self._caches:
             if self._take(variable := cached.cache_for(self._values_under(cached, modules))):
                 self._set(variable)
@@ -98,13 +100,16 @@ class Walk:
         self._prepare(variable.stored)
         self.steps.append(variable.step)
 
-    def _set_in_module(self, place: Place, variable: Variable) -> None:
+    def _set_in_module(self, place: Place, variable: Variable, modules: ModuleState) -> None:
         try:
             if not self._take(variable):
                 return
+            if not variable.stored.is_checked:
+                check_whole([holder.source for holder in variable.stored.holders])
+                variable.stored.is_checked = True
         except Exception as error:
-            if smaller := place.fallback_for(variable, error):
-                self._set_in_module(place, smaller)
+            if smaller := modules.fallback_for(place, variable, error):
+                self._set_in_module(place, smaller, modules)
             return
         self.visit(place.holder)
         self._set(variable)
