@@ -17,11 +17,10 @@ from reef_azbatch.core.views import JobState, NodeState, TaskState, TaskView
 from reef_azbatch.core.waiting import ordinary_reason, pool_troubles
 from reef_azbatch.jobs.account import AccountClients
 from reef_azbatch.jobs.records import FAILURE, SUBMITTED_KEY, TASK_ID
+from reef_azbatch.protocol.contract import GATEWAY_PATIENCE
 from reef_azbatch.units import format_seconds
 
 DELETED = "Its Batch job has been deleted."
-# A gateway waits this much longer for its driver than the shims do.
-ORPHAN_MARGIN = 1.25
 # The limit is kept in whole seconds, and so is the service's clock.
 CLOCK_GRAIN_SECONDS = 2.0
 
@@ -46,7 +45,7 @@ async def read_state(account: AccountClients, job: JobFacts) -> tuple[State, str
     if job.view.is_over:
         return State.FINISHED, describe_end(job)
 
-    lease, margin = _seconds(job, LEASE_KEY), ORPHAN_MARGIN * _seconds(job, ORPHAN_TIMEOUT_KEY)
+    lease, margin = _seconds(job, LEASE_KEY), GATEWAY_PATIENCE * _seconds(job, ORPHAN_TIMEOUT_KEY)
     leased = math.isfinite(lease + margin + job.expires)
     # A submitted job's first lease is longer, so until its runner starts this is below zero.
     silence = account.batch.now() - (job.expires - lease)

@@ -36,6 +36,8 @@ MAX_NODES_WITH_INTER_NODE = 100  # Batch's cap on a pool whose nodes reach each 
 GATEWAY_ENDPOINT_PREFIX = "reef"
 GATEWAY_PORT = 29222
 GATEWAY_USER = "driver"
+# Times `orphan_timeout`. The gateway gives up later than the shims, so that they can store their farewells.
+GATEWAY_PATIENCE = 1.25
 
 
 class GatewayVariable:

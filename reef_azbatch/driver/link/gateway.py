@@ -26,7 +26,7 @@ from reef_azbatch.driver.loop.clock import AwakeClock
 from reef_azbatch.driver.loop.job_loop import JobLoop
 from reef_azbatch.environment.bootstrap import Bootstrap, Role
 from reef_azbatch.errors import ServiceError
-from reef_azbatch.protocol.contract import GATEWAY_USER, GatewayVariable, ShimVariable
+from reef_azbatch.protocol.contract import GATEWAY_PATIENCE, GATEWAY_USER, GatewayVariable, ShimVariable
 from reef_azbatch.settings import Timeouts
 from reef_azbatch.storage.layout import job_blob, locator_blob
 
@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 
 TASK_ID = Head.GATEWAY.value
 ACTIVITY = "reaching the gateway"
-# The gateway gives up later than the shims, so that they have time to store their farewells.
-ORPHAN_TIMEOUT_FACTOR = 1.25
 
 
 class _NotYet(Exception):
@@ -81,7 +79,7 @@ class GatewayRoute(Route):
                 GatewayVariable.HOST_KEY: base64.b64encode(self._host_key.export_private_key()).decode(),
                 GatewayVariable.DRIVER_KEY: self._driver_key.export_public_key().decode().strip(),
                 GatewayVariable.PORTS: ",".join(map(str, self._ports)),
-                GatewayVariable.PATIENCE: str(self._timeouts.orphan_timeout * ORPHAN_TIMEOUT_FACTOR),
+                GatewayVariable.PATIENCE: str(self._timeouts.orphan_timeout * GATEWAY_PATIENCE),
             }
         )
 

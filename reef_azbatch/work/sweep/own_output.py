@@ -39,7 +39,7 @@ def is_own_output(path: Path) -> bool:
 
 
 def without_own_output(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """A file that grows before it is uploaded would fail every launch. A snapshot has been read."""
+    """A file that grows before it is uploaded would fail every launch. What is packed has been read."""
     for piece in pieces:
         if isinstance(piece, Pack):
             if entries := tuple(entry for entry in piece.entries if not is_own_output(entry.source)):
