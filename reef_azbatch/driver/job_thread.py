@@ -125,10 +125,13 @@ class JobThread:
         if not self._settings.embedded:
             yield lambda: self._settings
             return
+        rehearse = self._settings.rehearse
+        doing = "rehearsing" if rehearse else "running"
         print(
-            "reef-azbatch: running on this machine, on the embedded emulator, not on Azure.", file=sys.stderr
+            f"reef-azbatch: {doing} on this machine, on the embedded emulator, not on Azure.", file=sys.stderr
         )
-        with contextlib.closing(EmulatorProcess(keep_container=OUTPUTS_CONTAINER, eager=True)) as emulator:
+        emulator = EmulatorProcess(keep_container=OUTPUTS_CONTAINER, eager=not rehearse, rehearse=rehearse)
+        with contextlib.closing(emulator):
             try:
                 yield lambda: self._settings.with_account(emulator.account().environment())
             except EmulatorError as error:

@@ -36,6 +36,7 @@ class EmulatorProcess:
         proxy_links: bool = False,
         tls: bool = False,
         eager: bool = False,
+        rehearse: bool = False,
     ) -> None:
         if os.name != "posix":
             raise EmulatorError("The emulator needs Linux or macOS. On Windows, run it under WSL.")

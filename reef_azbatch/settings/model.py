@@ -24,6 +24,7 @@ from reef_azbatch.settings.parts import (
 
 # The two containers that the library makes in the storage account.
 INPUTS_CONTAINER, OUTPUTS_CONTAINER = "reef-inputs", "reef-outputs"
+_REMOTE = [name for name, item in sources.FIELDS.items() if item.metadata["remote"]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +53,18 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, **overrides: Any) -> "Settings":
-        """Read `path` (by default ./reef-azbatch.toml, if it exists), the environment, then `overrides`."""
+        """Read `path` (by default the nearest reef-azbatch.toml, if any), the environment, then `overrides`."""
         return cls._gather(path, overrides, skip=())
 
     @classmethod
     def local(cls, path: str | os.PathLike[str] | None = None, **overrides: Any) -> "Settings":
         """As `load`, but for the embedded emulator, whatever account the file or environment names."""
-        return cls._gather(
-            path, overrides, skip=[item.name for item in fields(cls) if item.metadata["remote"]]
-        )
+        return cls._gather(path, overrides, skip=_REMOTE)
+
+    @classmethod
+    def rehearsal(cls, path: str | os.PathLike[str] | None = None, **overrides: Any) -> "Settings":
+        """As `local`, but the nodes are bare, slow to start and kept apart, as Azure's are."""
+        return cls.local(path, **overrides | {"rehearse": True})
 
     @classmethod
     def _gather(
@@ -72,7 +76,11 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
             # The variables stand for the submitter's settings, and must not hide that a file asks for more.
             fixed = ("pool_id", "lease", "preparation_command", "release_command", *POOL_DESCRIPTION)
             found |= {name: in_file[name] for name in fixed if name in in_file}
-        return cls(**found | sources.from_arguments(overrides))
+        given = sources.from_arguments(overrides)
+        rehearses = sources.parse("rehearse", (found | given).get("rehearse", False), "Setting rehearse")
+        if rehearses and not Account(endpoint=found.get("endpoint")).on_loopback:  # It must cost nothing.
+            found = {name: value for name, value in found.items() if name not in _REMOTE}
+        return cls(**found | given)
 
     def replace(self, **changes: Any) -> "Settings":
         """A copy with some settings changed."""
@@ -106,6 +114,8 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
 
     def _emulator_preset(self) -> dict[str, Any]:
         preset = {"route": "direct", "bind_address": "127.0.0.1", "resize_delay": 0}
+        if self.rehearse:
+            preset |= {"route": "gateway", "resize_delay": 1, "bootstrap": True}
         if self.pool_id:
             return preset
         # Spot nodes, so that evictions can be tried out.

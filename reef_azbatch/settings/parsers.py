@@ -147,6 +147,36 @@ def parse_packages(value: object, name: str) -> tuple[str, ...]:
     return packages
 
 
+def parse_project(value: object, name: str) -> str:
+    """`auto`, `off`, or a folder."""
+    words = {"auto": "auto", "true": "auto", "off": "off", "false": "off"}
+    return words.get(str(value).strip().lower()) or parse_text(value, name)
+
+
+def parse_apt_packages(value: object, name: str) -> tuple[str, ...]:
+    for package in (packages := parse_list(value, name)):
+        # A trailing hyphen would have apt remove the package.
+        if not re.fullmatch(r"[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[\w.+:~-]*\w)?", package, re.ASCII):
+            raise BadInput(
+                f"Each item of {name} must be one NAME or NAME=VERSION in lower case, not {package!r}."
+            )
+    return packages
+
+
+def parse_web_address(value: object, name: str) -> str:
+    if not re.fullmatch(r"https?://\S+", text := parse_text(value, name)):
+        raise BadInput(f"{name} must be a URL that starts with https:// or http://.")
+    return text
+
+
+def parse_open_address(value: object, name: str) -> str:
+    if re.search(r"[@?$]", text := parse_web_address(value, name)):
+        raise BadInput(
+            f"{name} is shown to whoever can read the job, so it cannot hold a password or a query."
+        )
+    return text
+
+
 def parse_credential(value: object, name: str) -> object:
     if not hasattr(value, "get_token"):
         raise BadInput(

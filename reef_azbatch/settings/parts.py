@@ -46,6 +46,7 @@ class Account:
     storage_url: str | None = _setting(None, parsers.parse_endpoint, remote=True)
     ca_file: Path | None = _setting(None, parsers.parse_path, remote=True)
     service_timeout: float = _setting(30.0, parse_seconds)
+    rehearse: bool = _setting(False, parsers.parse_flag)
 
     @property
     def embedded(self) -> bool:
@@ -73,6 +74,11 @@ class Account:
                 f"Half an account is named: there is {with_variables(given)}, but no "
                 f"{with_variables(missing)}. Set the rest{or_entra}, or run on this machine with "
                 "--local or Settings.local()."
+            )
+        if self.rehearse and not self.on_loopback:
+            raise SettingsError(
+                f"rehearse is on, but endpoint is {self.endpoint}, where nodes cost money. Use "
+                "Settings.rehearsal(), which leaves the account out."
             )
         if self.ca_file and not self.ca_file.is_file():
             raise SettingsError(f"The setting ca_file names {self.ca_file}, which is not a file.")
@@ -112,6 +118,12 @@ class Environment:
     # A requirement may hold the password of a private index.
     requirements: tuple[str, ...] = _setting((), parsers.parse_list, secret=True)
     modules: tuple[str, ...] = _setting((), parsers.parse_list)
+    project: str = _setting("auto", parsers.parse_project)
+    apt: tuple[str, ...] = _setting((), parsers.parse_apt_packages)
+    conda: tuple[str, ...] = _setting((), parsers.parse_list)
+    index_url: str | None = _setting(None, parsers.parse_web_address, secret=True)
+    python_mirror: str | None = _setting(None, parsers.parse_open_address)
+    env_file: Path | None = _setting(None, parsers.parse_path)
     bootstrap: bool | None = _setting(None, parsers.parse_flag)
     node_python: str | None = _setting(None, parsers.parse_text, remote=True)
     shim_command: str | None = _setting(None, parsers.parse_text, remote=True)
@@ -130,12 +142,17 @@ class Environment:
     @property
     def is_built_on_nodes(self) -> bool:
         """Otherwise nodes use a Python that is there, which on the emulator is the driver's own."""
-        return bool(self.requirements) if self.bootstrap is None else self.bootstrap
+        return bool(self.requirements or self.conda) if self.bootstrap is None else self.bootstrap
 
     def _check_environment(self) -> None:
         docker = _given(self, ("docker_options", "docker_username", "docker_password", "docker_identity"))
         if docker and not self.docker_image:
             raise SettingsError(f"{docker[0]} is set, but docker_image is not. Name the image.")
+        if self.apt and self.docker_image:
+            raise SettingsError(
+                "apt installs on the node, which a task in docker_image cannot see. Put those packages in "
+                "the image, or use the setting conda."
+            )
         if bool(self.docker_username) != bool(self.docker_password):
             raise SettingsError("docker_username and docker_password go together. Set both, or neither.")
 

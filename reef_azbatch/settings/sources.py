@@ -1,6 +1,7 @@
 """Reads settings from the environment and from a file."""
 
 import difflib
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -15,6 +16,8 @@ from reef_azbatch.settings.parts import PARTS, VARIABLE_PREFIX, variable_of
 FILE_NAME = "reef-azbatch.toml"
 FILES_READ: set[Path] = set()  # So that none is shipped, whatever its name.
 KEYS_LOADED: set[bytes] = set()  # As files may spell them, so that none is shipped with one.
+_PATHS = {"requirements", "modules", "project", "conda", "env_file", "ca_file", "results_dir", "journal"}
+_WITH_A_PATH = re.compile(r"""(-[\w-]+[\s=]+)?["']?([^\[;"']*)["']?(.*)""")
 # The field of each setting, with its parser.
 FIELDS = {item.name: item for part in PARTS for item in fields(part)}
 
@@ -53,8 +56,8 @@ def from_environment(skip: Collection[str] = ()) -> dict[str, Any]:
 
 
 def from_file(path: str | os.PathLike[str] | None, skip: Collection[str] = ()) -> dict[str, Any]:
-    file = Path(FILE_NAME if path is None else path)
-    if path is None and not file.exists():
+    file = _nearest_file() if path is None else Path(path)
+    if file is None:
         return {}
     try:
         table = read_toml(file.read_text(encoding="utf-8-sig"))
@@ -79,7 +82,38 @@ def from_file(path: str | os.PathLike[str] | None, skip: Collection[str] = ()) -
             raise SettingsError(f"{file} sets {name} twice, in different spellings. Remove one.")
         if name not in skip:
             values[name] = parse(name, value, f"{key} in {file}")
+    if path is None and file != Path(FILE_NAME):
+        values |= {name: _under(file.parent, name, values[name]) for name in values.keys() & _PATHS}
     return values
+
+
+def _nearest_file() -> Path | None:
+    """In the current folder or above it, but not beyond the repository or the home folder."""
+    if os.path.exists(FILE_NAME):
+        return Path(FILE_NAME)
+    here = Path.cwd()
+    for below, folder in itertools.pairwise((here, *here.parents)):
+        if os.path.exists(below / ".git") or str(below) == os.path.expanduser("~"):
+            break
+        # Someone else's file in a shared folder could send the work to their account.
+        if os.path.isfile(file := folder / FILE_NAME) and file.stat().st_uid == here.stat().st_uid:
+            return file
+    return None
+
+
+def _under(folder: Path, name: str, value: Any) -> Any:
+    """A path in a file that was found further up means what it would mean there."""
+    if isinstance(value, tuple):
+        return tuple(_under(folder, name, item) for item in value)
+    if not isinstance(value, str):
+        return folder / value if isinstance(value, Path) else value
+    parts = _WITH_A_PATH.fullmatch(value)
+    assert parts  # Every part may be empty.
+    option, path, rest = parts[1] or "", folder / parts[2].strip(), parts[3]
+    is_a_name = name in ("requirements", "conda") and not option and re.fullmatch(r"[\w-]+", parts[2])
+    if not os.path.exists(path) or (is_a_name and not os.path.exists(path / "pyproject.toml")):
+        return value
+    return f"{option}{path}{rest}"
 
 
 def _unknown(name: str, known: Iterable[str], where: str) -> SettingsError:
