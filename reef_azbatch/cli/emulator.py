@@ -12,7 +12,15 @@ from reef_azbatch.errors import ReefError
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=0, help="Port on loopback; by default any free one."
 )
-def emulator(port: int) -> None:
+@click.option("--rehearse", is_flag=True, help="Make nodes as bare and as isolated as Azure's.")
+@click.option(
+    "--index-url",
+    "index_urls",
+    metavar="URL",
+    multiple=True,
+    help="A package index on this machine that a rehearsal's nodes may reach. Repeatable.",
+)
+def emulator(port: int, rehearse: bool, index_urls: tuple[str, ...]) -> None:
     """Serve Azure Batch and Blob storage on this machine, until Ctrl-C.
 
     Prints the variables that point this library, the Azure SDKs or `az` at it.
@@ -20,12 +28,11 @@ def emulator(port: int) -> None:
     from reef_azbatch.emulator.server import serve
 
     def announce(account: Account) -> None:
-        click.echo(
-            "\n".join(f"export {name}={shlex.quote(value)}" for name, value in account.environment().items())
-        )
+        variables = account.environment() | ({"REEF_AZBATCH_REHEARSE": "true"} if rehearse else {})
+        click.echo("\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items()))
         click.echo("reef-azbatch: the emulator is ready. Paste those lines into another shell.", err=True)
 
     try:
-        serve(port=port, on_ready=announce)
+        serve(port=port, rehearse=rehearse, index_urls=index_urls, on_ready=announce)
     except EmulatorError as error:
         raise ReefError(str(error)) from None

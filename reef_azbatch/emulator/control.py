@@ -140,6 +140,15 @@ class Control:
         """How often each fault has struck, by the name of the method that caused it."""
         return dict(self._services.faults.fired)
 
+    @_in_emulator
+    def unenforced(self) -> list[str]:
+        """What nodes lack of a full rehearsal, which is nothing if the list is empty.
+
+        "files" and "network" mean that nodes share this machine's. "apt" means that they have no
+        system of their own to install packages in. Outside a rehearsal, the list has all three.
+        """
+        return list(self._services.machines.unenforced)
+
     # Setting up
 
     @_in_emulator
@@ -220,7 +229,7 @@ class Control:
 
         Args:
             scheduling_delay: Seconds that each task is queued before it can be placed. At first 0.
-            allocation_delay: Seconds that a resize or a reboot takes. At first 0.02.
+            allocation_delay: Seconds that a resize or a reboot takes. At first 0.02, or 2.5 in a rehearsal.
             page_size: The most items in a page of a Batch list. At first 1000.
             node_quota: The most nodes in the account, or None. A resize delivers what fits, and then
                 reports `AccountCoreQuotaReached`.
@@ -229,7 +238,8 @@ class Control:
             spot_refused: The account has no spot quota. A pool or a resize is still accepted, gets its
                 dedicated nodes, and then reports `AccountLowPriorityCoreQuotaReached`.
             task_environment: Variables for every task, over its own and the inherited ones. None removes
-                a variable. Each call replaces the last.
+                a variable. Each call replaces the last. In a rehearsal, the folders that index variables
+                name here are mounted on the nodes that have not yet run a task.
         """
         self._services.configure(
             scheduling_delay=scheduling_delay,

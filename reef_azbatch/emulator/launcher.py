@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 from reef_azbatch.emulator.common.account import Account, EmulatorError
@@ -27,6 +29,9 @@ class EmulatorProcess:
         proxy_links: Send each node's gRPC traffic through a proxy, so that it can be cut.
         tls: Serve https, which the SDKs demand for tokens. Clients must trust `Account.ca_file`.
         eager: Finish each resize at once, for work that is not a test of how a client waits.
+        rehearse: Make nodes bare, slow to start and, where the system allows, isolated.
+        index_urls: Package indexes and mirrors on this machine, as URLs or absolute paths, that a
+            rehearsal's nodes may reach. Any that is None is left out.
     """
 
     def __init__(
@@ -37,6 +42,7 @@ class EmulatorProcess:
         tls: bool = False,
         eager: bool = False,
         rehearse: bool = False,
+        index_urls: Iterable[str | None] = (),
     ) -> None:
         if os.name != "posix":
             raise EmulatorError("The emulator needs Linux or macOS. On Windows, run it under WSL.")
@@ -52,6 +58,11 @@ class EmulatorProcess:
             "proxy_links": proxy_links,
             "tls": tls,
             "eager": eager,
+            "rehearse": rehearse,
+            # Without passwords and tokens, since anyone can read a command line.
+            "index_urls": [
+                re.sub(r"^(https?://)(?:[^/]*@)?([^/?]*).*", r"\1\2", url) for url in index_urls if url
+            ],
         }
         try:
             self._child = subprocess.Popen(
@@ -144,6 +155,6 @@ main(*sys.argv[2:])"""
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
-    """A command that calls `main(*arguments)` in the sibling module of that name."""
+    """A command that calls `main(*arguments)` in the emulator's module of that name."""
     code = _BOOTSTRAP.format(package=__package__, module=module)
     return [sys.executable, "-c", code, str(Path(__file__).absolute().parents[2]), *arguments]

@@ -11,7 +11,7 @@ import socket
 import ssl
 import tempfile
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from reef_azbatch.emulator.common.account import Account, EmulatorError
 from reef_azbatch.emulator.janitor import remove_files, start_janitor
 from reef_azbatch.emulator.launcher import READY
 from reef_azbatch.emulator.nodes.endpoints import Endpoints
+from reef_azbatch.emulator.nodes.machines import Machines
+from reef_azbatch.emulator.nodes.model import State
 from reef_azbatch.emulator.nodes.processes import Processes
 from reef_azbatch.emulator.nodes.relay import Links
 from reef_azbatch.emulator.router import Router
@@ -31,18 +33,34 @@ _PARENT_CHECK_SECONDS = 0.2
 
 
 def serve(
-    *, port: int = 0, proxy_links: bool = False, tls: bool = False, on_ready: Callable[[Account], None]
+    *,
+    port: int = 0,
+    proxy_links: bool = False,
+    tls: bool = False,
+    rehearse: bool = False,
+    index_urls: Sequence[str] = (),
+    on_ready: Callable[[Account], None],
 ) -> None:
     """Run the emulator until SIGINT, SIGTERM or SIGHUP, then remove its tasks and files.
 
     Call it on the main thread of a process that does nothing else: it takes every child process for
     one of its tasks. Port 0 picks a free port. `on_ready` is called once it is listening. With
-    `tls` it serves https, and clients must trust the account's `ca_file`.
+    `tls` it serves https, and clients must trust the account's `ca_file`. `rehearse` and
+    `index_urls` are as for `EmulatorProcess`.
 
     Raises:
         EmulatorError: The port cannot be used.
     """
-    asyncio.run(_serve(lambda account, _: on_ready(account), port=port, proxy_links=proxy_links, tls=tls))
+    asyncio.run(
+        _serve(
+            lambda account, _: on_ready(account),
+            port=port,
+            proxy_links=proxy_links,
+            tls=tls,
+            rehearse=rehearse,
+            index_urls=index_urls,
+        )
+    )
 
 
 def main(encoded_options: str) -> None:
@@ -72,6 +90,8 @@ async def _serve(
     *,
     proxy_links: bool,
     tls: bool,
+    rehearse: bool,
+    index_urls: Sequence[str],
     port: int = 0,
     parent: int | None = None,
     keep_container: str | None = None,
@@ -90,11 +110,6 @@ async def _serve(
         janitor = stack.enter_context(start_janitor(root, keep_container))
         stack.callback(remove_files, root, keep_container)
         processes = Processes(root, janitor)
-        links = Links(enabled=proxy_links)
-        stack.callback(links.close)
-        endpoints = Endpoints()
-        stack.callback(endpoints.close)
-        stack.callback(processes.close)
 
         context, ca_file = None, None
         if tls:
@@ -113,9 +128,24 @@ async def _serve(
             f"BlobEndpoint={endpoint}/{STORAGE_ACCOUNT};"
         )
         account = Account(endpoint, _BATCH_ACCOUNT, _new_key(), connection_string, ca_file)
-        services = Services(account, storage_key, metadata_url, root, processes, links, endpoints)
-        if eager:
-            services.configure(allocation_delay=0.0)
+        state = State()
+        if rehearse:
+            from reef_azbatch.emulator.rehearsal.choice import rehearsal_machines
+
+            urls = [endpoint, metadata_url, *index_urls]
+            machines = rehearsal_machines(ca_file, root, state, processes, urls)
+        else:
+            machines = Machines(ca_file)
+        stack.callback(machines.close)
+        links = Links(machines, enabled=proxy_links)
+        stack.callback(links.close)
+        endpoints = Endpoints(machines)
+        stack.callback(endpoints.close)
+        stack.callback(processes.close)
+        services = Services(
+            account, storage_key, metadata_url, root, state, processes, machines, links, endpoints
+        )
+        services.configure(allocation_delay=0.0 if eager else machines.boot_seconds)
         await _start(stack, Router(services).handle, listener, context)
         await _start(stack, services.metadata.handle, metadata_listener, None)
         on_ready(account, root)

@@ -21,6 +21,7 @@ from reef_azbatch.emulator.common.faults import Faults, check_seconds
 from reef_azbatch.emulator.common.signing import BlobKeys, Entra
 from reef_azbatch.emulator.nodes.applications import Applications
 from reef_azbatch.emulator.nodes.endpoints import Endpoints
+from reef_azbatch.emulator.nodes.machines import Machines
 from reef_azbatch.emulator.nodes.metadata import MetadataService
 from reef_azbatch.emulator.nodes.model import Json, Resource, State
 from reef_azbatch.emulator.nodes.processes import Processes
@@ -42,15 +43,18 @@ class Services:
         storage_key: str,
         metadata_url: str,
         root: Path,
+        state: State,
         processes: Processes,
+        machines: Machines,
         links: Links,
         endpoints: Endpoints,
     ) -> None:
         self.account = account
         self.processes = processes
+        self.machines = machines
         self.links = links
         self.endpoints = endpoints
-        self.state = state = State()
+        self.state = state
         self.request_log: deque[Json] = deque(maxlen=20_000)
         names = [each.name for each in BATCH_OPERATIONS] + [each.name for each in BLOB_OPERATIONS.values()]
         self.faults = Faults({BatchRoutes.name, BlobRoutes.name, *names})
@@ -60,7 +64,9 @@ class Services:
         transfers = Transfers(account.storage_url, keys, self.store)
         self.applications = Applications(root)
         admission = Admission(state, transfers, self.applications)
-        runner = Runner(account, metadata_url, root, state, processes, links, transfers, self.applications)
+        runner = Runner(
+            account, metadata_url, root, state, processes, machines, links, transfers, self.applications
+        )
         self.scheduler = Scheduler(state, runner)
         self.pools = Pools(state, self.scheduler, runner, self.endpoints)
         self.jobs = Jobs(state, self.scheduler, self.pools, runner, admission)

@@ -1,5 +1,6 @@
 """An emulator with the settings that a test's driver needs."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from reef_azbatch.emulator.control import Control
@@ -10,14 +11,24 @@ from reef_azbatch.settings import Settings
 class BatchEmulator(Control):
     """A running emulator. `Control` has the methods that look inside it and inject faults.
 
+    `tls`, `rehearse` and `index_urls` are as for `EmulatorProcess`.
+
     Attributes:
         settings: For a driver on this account, with a spot pool of its own and quick timings.
-        environment: The account's four variables, for a driver in another process.
+        environment: The account's four variables, and in a rehearsal `REEF_AZBATCH_REHEARSE`, for a
+            driver in another process.
         root: The folder that holds the nodes' disks and the blobs.
     """
 
-    def __init__(self, results_dir: Path, *, tls: bool = False) -> None:
-        self._process = EmulatorProcess(proxy_links=True, tls=tls)
+    def __init__(
+        self,
+        results_dir: Path,
+        *,
+        tls: bool = False,
+        rehearse: bool = False,
+        index_urls: Iterable[str | None] = (),
+    ) -> None:
+        self._process = EmulatorProcess(proxy_links=True, tls=tls, rehearse=rehearse, index_urls=index_urls)
         try:
             account = self._process.account()
         except BaseException:
@@ -25,9 +36,10 @@ class BatchEmulator(Control):
             raise
         super().__init__(account)
         self.root = self._process.root
-        self.environment = account.environment()
+        self.environment = account.environment() | ({"REEF_AZBATCH_REHEARSE": "true"} if rehearse else {})
         ca_file = Path(account.ca_file) if account.ca_file else None
-        self.settings = Settings(results_dir=results_dir, ca_file=ca_file).with_account(self.environment)
+        self.settings = Settings(results_dir=results_dir, ca_file=ca_file, rehearse=rehearse)
+        self.settings = self.settings.with_account(account.environment())
         self.settings = self.settings.replace(poll_interval=0.25, heartbeat_interval=1, shim_timeout=10)
         self.settings = self.settings.replace(journal=False)  # Tests stay out of the user's home.
 

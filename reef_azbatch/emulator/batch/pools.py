@@ -40,7 +40,7 @@ class Pools:
             _require_active(existing)
             raise conflict("PoolExists", f"The specified pool {existing.id!r} already exists.")
         check_size(spec)
-        pool = Pool(id=spec["id"], spec=spec, address=self._endpoints.new_address())
+        pool = Pool(id=spec["id"], spec=spec, address=self._runner.machines.public_address())
         self._state.pools[pool.key] = pool
         if at_once:
             self._allocate(pool, "requeue")
@@ -192,7 +192,7 @@ class Pools:
             pool=pool,
             dedicated=dedicated,
             vm_name=f"{pool.key}-scaleset_{pool.nodes_ever}",
-            address=self._endpoints.new_address(),
+            address=self._runner.machines.node_address(),
         )
         if not self._endpoints.open(node):
             return False
@@ -235,6 +235,7 @@ class Pools:
             del node.pool.nodes[node.key]
             self._runner.links.forget(node)
             self._endpoints.forget(node)
+            self._runner.machines.forget(node)
 
     def _take_down(self, nodes: list[Node], state: str, *, by_user: bool, option: str = "requeue") -> None:
         """The machines stop: their processes and disks are gone, and their tasks are taken back."""

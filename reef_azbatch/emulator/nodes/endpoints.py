@@ -1,10 +1,10 @@
-"""The addresses of pools and nodes, and the inbound endpoints that lead from one to the other."""
+"""The inbound endpoints that lead from a pool's public address to its nodes."""
 
 import asyncio
 import ipaddress
-import secrets
-import sys
+import socket
 
+from reef_azbatch.emulator.nodes.machines import Machines
 from reef_azbatch.emulator.nodes.model import Json, Node
 from reef_azbatch.emulator.nodes.relay import Relay, RelayGroup, Tunnel
 
@@ -32,9 +32,10 @@ def _allows(rules: list[Json], host: str, port: int) -> bool:
 
 
 class _Forwarder(Relay):
-    def __init__(self, mode: str, node: Node, nat_pool: Json, port: int) -> None:
-        super().__init__(mode, (node.pool.address, port))
-        self._backend = node.address, nat_pool["backendPort"]
+    def __init__(self, mode: str, machines: Machines, node: Node, nat_pool: Json, port: int) -> None:
+        super().__init__(mode, socket.create_server((node.pool.address, port)))
+        self._machines = machines
+        self._backend = node, node.address, nat_pool["backendPort"]
         self._rules = nat_pool.get("networkSecurityGroupRules", [])
 
     async def connect(self, tunnel: Tunnel, source: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
@@ -44,24 +45,10 @@ class _Forwarder(Relay):
                 pass
             return
         await self.wait_while_silent(back)
-        await self.join(tunnel, (source, back), await asyncio.open_connection(*self._backend))
+        await self.join(tunnel, (source, back), await self._machines.connect(*self._backend))
 
 
 class Endpoints(RelayGroup):
-    def __init__(self) -> None:
-        super().__init__()
-        self._addresses: set[str] = set()
-
-    def new_address(self) -> str:
-        """Drawn at random, so that emulators side by side can use the same ports."""
-        if sys.platform != "linux":
-            return "127.0.0.1"  # Elsewhere, the rest of 127/8 has to be configured first.
-        while True:
-            address = "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3))
-            if address not in self._addresses:
-                self._addresses.add(address)
-                return address
-
     def open(self, node: Node) -> bool:
         """Give a node a port of each of its pool's ranges. False if a range has none left."""
         forwarders = self._relays[node] = []
@@ -89,7 +76,7 @@ class Endpoints(RelayGroup):
         for port in frontend_ports(nat_pool):
             if port not in taken:
                 try:
-                    return _Forwarder(self.mode, node, nat_pool, port)
+                    return _Forwarder(self.mode, self._machines, node, nat_pool, port)
                 except OSError:
                     continue  # Another program on this machine has it.
         return None

@@ -82,7 +82,7 @@ class Processes:
 
     def __init__(self, root: Path, janitor: "subprocess.Popen[bytes]") -> None:
         self._root = root
-        self._janitor = janitor
+        self._spared = {janitor.pid}
         self._children: dict[int, tuple[subprocess.Popen[bytes], asyncio.Future[int]]] = {}
         self._adopts_orphans = _adopt_orphans()
         self.closed = False
@@ -90,8 +90,16 @@ class Processes:
         # Hundreds of tasks can die at once. One SIGCHLD reaps them all, so the rest can be dropped silently.
         signal.set_wakeup_fd(signal.set_wakeup_fd(-1), warn_on_full_buffer=False)
 
+    def spare(self, pid: int) -> None:
+        """That child is the emulator's own helper, and no task's."""
+        self._spared.add(pid)
+
     def spawn(
-        self, arguments: list[str], environment: dict[str, str], folder: Path
+        self,
+        arguments: list[str],
+        environment: dict[str, str],
+        folder: Path,
+        entrance: Callable[[], None] | None,
     ) -> tuple[int, asyncio.Future[int]]:
         """Start a process in `folder/wd`, leading a session of its own. Returns its id and its exit code."""
         with (folder / "stdout.txt").open("wb") as stdout, (folder / "stderr.txt").open("wb") as stderr:
@@ -103,6 +111,7 @@ class Processes:
                 stdout=stdout,
                 stderr=stderr,
                 start_new_session=True,
+                preexec_fn=entrance,
             )
         exited: asyncio.Future[int] = asyncio.Future()
         self._children[child.pid] = child, exited
@@ -137,7 +146,7 @@ class Processes:
         if not self._adopts_orphans:
             return self.find(Origin(marks=(str(self._root),), folders=(str(self._root),)))
         descendants = psutil.Process().children(recursive=True)
-        return _alive(process for process in descendants if process.pid != self._janitor.pid)
+        return _alive(process for process in descendants if process.pid not in self._spared)
 
     def close(self) -> None:
         self.closed = True

@@ -10,10 +10,10 @@ import socket
 from dataclasses import dataclass
 
 from reef_azbatch.emulator.common.exchange import reset
+from reef_azbatch.emulator.nodes.machines import Machines, Streams
 from reef_azbatch.emulator.nodes.model import Node, Timer
 
 WORKING, REFUSING, SILENT = "working", "refusing", "silent"
-_End = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 # Not held by their relay, which goes with its node while silenced connections must stay open.
 _connection_tasks: set[asyncio.Task[None]] = set()
@@ -46,9 +46,9 @@ class Cuttable:
 
 
 class Relay(Cuttable, abc.ABC):
-    def __init__(self, mode: str, address: tuple[str, int] = ("127.0.0.1", 0)) -> None:
+    def __init__(self, mode: str, listener: socket.socket) -> None:
         super().__init__()
-        self._listener = socket.create_server(address)
+        self._listener = listener
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
         self._tunnels: set[Tunnel] = set()
@@ -105,7 +105,7 @@ class Relay(Cuttable, abc.ABC):
         if self.mode == REFUSING or back.is_closing():
             raise ConnectionRefusedError
 
-    async def join(self, tunnel: Tunnel, near: _End, far: _End) -> None:
+    async def join(self, tunnel: Tunnel, near: Streams, far: Streams) -> None:
         tunnel.ends.append(far[1])
         tunnel.established, tunnel.silenced = True, self.mode == SILENT
         await asyncio.gather(_pump(tunnel, near[0], far[1]), _pump(tunnel, far[0], near[1]))
@@ -130,14 +130,19 @@ def _reset(tunnel: Tunnel) -> None:
 
 
 class _Proxy(Relay):
+    def __init__(self, mode: str, machines: Machines, node: Node) -> None:
+        super().__init__(mode, machines.listen(node))
+        self._machines = machines
+        self._node = node
+
     async def connect(self, tunnel: Tunnel, source: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
-        target = _loopback_target(await source.readuntil(b"\r\n\r\n"))
+        target = _local_target(await source.readuntil(b"\r\n\r\n"), self._machines)
         await self.wait_while_silent(back)
         if target is None:
-            back.write(b"HTTP/1.1 403 Only CONNECT to a loopback address is allowed\r\n\r\n")
+            back.write(b"HTTP/1.1 403 Only CONNECT to a loopback or node address is allowed\r\n\r\n")
             return
         try:
-            far_end = await asyncio.open_connection(*target)
+            far_end = await self._machines.connect(self._node, *target)
         except OSError:
             back.write(b"HTTP/1.1 502 Nothing is listening there\r\n\r\n")
             return
@@ -145,13 +150,14 @@ class _Proxy(Relay):
         await self.join(tunnel, (source, back), far_end)
 
 
-def _loopback_target(head: bytes) -> tuple[str, int] | None:
+def _local_target(head: bytes, machines: Machines) -> tuple[str, int] | None:
     match = re.match(r"CONNECT \[?([^\s\]]+)\]?:([0-9]{1,5}) ", head.decode("latin-1"))
     if not match or int(match[2]) > 65535:
         return None
     host = "127.0.0.1" if match[1] == "localhost" else match[1]
     try:
-        return (host, int(match[2])) if ipaddress.ip_address(host).is_loopback else None
+        is_local = ipaddress.ip_address(host).is_loopback or machines.is_node_address(host)
+        return (host, int(match[2])) if is_local else None
     except ValueError:
         return None  # Any other name would have to be looked up.
 
@@ -159,8 +165,9 @@ def _loopback_target(head: bytes) -> tuple[str, int] | None:
 class RelayGroup(Cuttable):
     """The relays of all nodes. A new one starts in the mode of the group."""
 
-    def __init__(self) -> None:
+    def __init__(self, machines: Machines) -> None:
         super().__init__()
+        self._machines = machines
         self._relays: dict[Node, list[Relay]] = {}
 
     def forget(self, node: Node) -> None:
@@ -180,8 +187,8 @@ class RelayGroup(Cuttable):
 class Links(RelayGroup):
     """The proxies that carry the nodes' gRPC traffic, one for each node."""
 
-    def __init__(self, *, enabled: bool) -> None:
-        super().__init__()
+    def __init__(self, machines: Machines, *, enabled: bool) -> None:
+        super().__init__(machines)
         self._enabled = enabled
 
     def environment(self, node: Node) -> dict[str, str]:
@@ -198,5 +205,5 @@ class Links(RelayGroup):
 
     def _proxy(self, node: Node) -> Relay:
         if node not in self._relays:
-            self._relays[node] = [_Proxy(self.mode)]
+            self._relays[node] = [_Proxy(self.mode, self._machines, node)]
         return self._relays[node][0]

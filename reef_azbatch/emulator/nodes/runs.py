@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import itertools
-import os
 import re
 import signal
+import subprocess
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,19 +15,13 @@ from reef_azbatch.emulator.common.account import Account
 from reef_azbatch.emulator.common.errors import TaskError, failure
 from reef_azbatch.emulator.common.times import FOREVER, now, seconds_in
 from reef_azbatch.emulator.nodes.applications import Applications
+from reef_azbatch.emulator.nodes.machines import Machines
 from reef_azbatch.emulator.nodes.model import Execution, Job, Json, Node, State, Timer
 from reef_azbatch.emulator.nodes.processes import MARK_VARIABLE, Origin, Processes
 from reef_azbatch.emulator.nodes.relay import Links
 from reef_azbatch.emulator.nodes.transfers import Transfers
 
 _NODE_FOLDERS = ("applications", "fsmounts", "shared", "startup", "volatile", "workitems")
-# What stands in for the node's image: enough for this machine's programs to run, and no keys.
-_INHERITED = re.compile(
-    r"PATH|HOME|USER|LOGNAME|SHELL|TMPDIR|TZ|LANG|LANGUAGE|LC_[A-Z]+"
-    r"|PYTHONPATH|PYTHONHOME|LD_LIBRARY_PATH|DYLD_LIBRARY_PATH"
-    # So that installers on a node find packages where those on this machine do.
-    r"|UV_[A-Z_]+|PIP_[A-Z_]+|SSL_CERT_FILE|(?i:https?_proxy|no_proxy)"
-)
 _BAD_EXIT = failure(
     "FailureExitCode",
     "The task exited with an exit code representing a failure",
@@ -49,15 +43,13 @@ class Runner:
     _root: Path
     _state: State
     processes: Processes
+    machines: Machines
     links: Links
     transfers: Transfers
     applications: Applications
 
     def __post_init__(self) -> None:
         self._numbers = itertools.count(1)
-        self._inherited = {"PATH": os.defpath} | {
-            name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)
-        }
 
     def power_on(self, node: Node) -> None:
         # The path is short because tasks put Unix sockets under it. It is made when first needed.
@@ -74,17 +66,16 @@ class Runner:
 
     def power_off(self, nodes: Iterable[Node]) -> None:
         """Kill everything that ever started on these nodes, and drop their disks."""
-        disks = []
+        nodes = list(nodes)
+        folders = [node.disk for node in nodes if node.disk]
+        if paths := tuple(map(str, folders)):
+            self.processes.kill(Origin(marks=paths, folders=paths))
         for node in nodes:
-            if node.disk:
-                disks.append(node.disk)
+            folders += self.machines.power_off(node)
             node.disk = None
             node.folders_in_use.clear()
-        if disks:
-            paths = tuple(map(str, disks))
-            self.processes.kill(Origin(marks=paths, folders=paths))
-        for disk in disks:
-            self.discard(disk)
+        for folder in folders:
+            self.discard(folder)
 
     def discard(self, folder: Path) -> None:
         """Take a folder away at once. Deleting its contents can be slow, so a thread does that."""
@@ -124,22 +115,36 @@ class Runner:
             if preparation := job.preparations.get(node):
                 prepared = preparation.run.folder
                 batch |= {"JOB_PREP_DIR": prepared, "JOB_PREP_WORKING_DIR": prepared / "wd"}
-        metadata_url = f"{self._metadata_url}/{node.id}"
-        variables = {
-            **self._inherited,
-            **self.links.environment(node),
+        own = {f"AZ_BATCH_{name}": str(value) for name, value in batch.items()}
+        own[MARK_VARIABLE] = str(disk / str(number))
+        given = {setting["name"]: setting.get("value", "") for setting in settings}
+        return Run(self, spec, node, disk, folder, given, own)
+
+    def environment(self, run: "Run") -> dict[str, str]:
+        """Raises OSError if the node's machine cannot be set up."""
+        metadata_url = f"{self._metadata_url}/{run.node.id}"
+        machine = {
+            **self.machines.environment(run.node, run.folder / "wd"),
+            **self.links.environment(run.node),
             "REEF_EMULATOR_METADATA_URL": metadata_url,
-            "REEF_EMULATOR_NODE_ADDRESS": node.address,
+            "REEF_EMULATOR_NODE_ADDRESS": run.node.address,
             # Also without an identity, so that no task's credential ever asks the real metadata address.
             "AZURE_POD_IDENTITY_AUTHORITY_HOST": metadata_url,
-            "SSL_CERT_FILE": self._account.ca_file,
-            **{setting["name"]: setting.get("value", "") for setting in settings},
-            **self._state.task_environment,
-            **{f"AZ_BATCH_{name}": str(value) for name, value in batch.items()},
-            MARK_VARIABLE: str(disk / str(number)),
         }
-        environment = {name: value for name, value in variables.items() if value is not None}
-        return Run(self, spec, node, disk, folder, environment)
+        variables = {
+            **machine,
+            **self.machines.read_settings(run.settings, machine | run.batch_variables),
+            **self._state.task_environment,
+            **run.batch_variables,
+        }
+        return {name: value for name, value in variables.items() if value is not None}
+
+
+def _is_admin(pool: Json, task: Json) -> bool:
+    identity = task["userIdentity"]
+    named = [user for user in pool.get("userAccounts", ()) if user["name"] == identity.get("username")]
+    user = named[0] if named else identity.get("autoUser", {})
+    return bool(user.get("elevationLevel") == "admin")
 
 
 def _check_task_fits_pool(pool: Json, task: Json) -> None:
@@ -172,10 +177,12 @@ class Run:
     node: Node
     disk: Path
     folder: Path
-    _environment: dict[str, str]
+    settings: dict[str, str]
+    batch_variables: dict[str, str]
 
     def __post_init__(self) -> None:
-        self.origin = Origin(marks=(self._environment[MARK_VARIABLE],), folders=(str(self.folder),))
+        self.origin = Origin(marks=(self.batch_variables[MARK_VARIABLE],), folders=(str(self.folder),))
+        self._environment: dict[str, str] = {}
         self.execution = Execution()
         self.pid: int | None = None
         self._time_limit = Timer()
@@ -245,15 +252,19 @@ class Run:
             raise TaskError("ResourceDirectoryCreateFailed", str(error), "ServerError") from None
         _check_task_fits_pool(self.node.pool.spec, self.spec)
         packages = self.node.packages + self.spec.get("applicationPackageReferences", [])
-        self._environment |= self._runner.applications.install(packages, self.disk)
+        self.batch_variables |= self._runner.applications.install(packages, self.disk)
         await self._runner.transfers.download(self.spec.get("resourceFiles", []), self.folder / "wd")
 
         self._cancel_if_closed()
         line = self.spec["commandLine"]
         try:
-            arguments = split_command_line(line)
-            self.pid, exited = self._runner.processes.spawn(arguments, self._environment, self.folder)
-        except (OSError, ValueError) as error:
+            self._environment = self._runner.environment(self)
+            admin = _is_admin(self.node.pool.spec, self.spec)
+            entrance = self._runner.machines.entrance(self.node, self.folder / "wd", admin=admin)
+            self.pid, exited = self._runner.processes.spawn(
+                split_command_line(line), self._environment, self.folder, entrance
+            )
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
             if isinstance(error, FileNotFoundError):
                 code, message = "CommandProgramNotFound", "The specified command program is not found"
             else:

@@ -66,9 +66,7 @@ class Transfers:
         for output in outputs:
             if output["uploadOptions"]["uploadCondition"] in conditions:
                 destination = output["destination"]["container"]
-                pattern = _VARIABLE.sub(
-                    lambda name: environment.get(name[1] or name[2], ""), output["filePattern"]
-                )
+                pattern = expand(output["filePattern"], environment)
                 for file, name in _matches(folder, pattern, destination.get("path", "")):
                     try:
                         await self._put(file, destination["containerUrl"], name)
@@ -93,6 +91,11 @@ class Transfers:
         parts = urlsplit(url)
         _, _, container, blob = [*parts.path.split("/", 3), ""][:4]
         return unquote(container), unquote(blob), dict(parse_qsl(parts.query))
+
+
+def expand(text: str, variables: dict[str, str]) -> str:
+    """Replace `$NAME` and `${NAME}`, with nothing if there is no such variable."""
+    return _VARIABLE.sub(lambda name: variables.get(name[1] or name[2], ""), text)
 
 
 def _matches(folder: Path, pattern: str, path: str) -> list[tuple[Path, str]]:

@@ -1,0 +1,84 @@
+"""What a node runs on: its variables, its view of the files, and its network."""
+
+import asyncio
+import os
+import re
+import secrets
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from reef_azbatch.emulator.nodes.model import Node
+
+# What stands in for the node's image: enough for this machine's programs to run, and no keys.
+_INHERITED = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|TMPDIR|TZ|LANG|LANGUAGE|LC_[A-Z]+"
+    r"|PYTHONPATH|PYTHONHOME|LD_LIBRARY_PATH|DYLD_LIBRARY_PATH"
+    # So that installers on a node find packages where those on this machine do.
+    r"|UV_[A-Z_]+|PIP_[A-Z_]+|(?i:https?_proxy|no_proxy)"
+)
+
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Machines:
+    """Nodes that share all of this machine. A rehearsal has subclasses that share less."""
+
+    unenforced: tuple[str, ...] = ("files", "network", "apt")
+    boot_seconds = 0.02
+
+    def __init__(self, ca_file: str | None) -> None:
+        self._addresses: set[str] = set()
+        self._inherited = self._inherit(ca_file)
+
+    def _inherit(self, ca_file: str | None) -> dict[str, str]:
+        found = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+        return {"PATH": os.defpath} | found | ({"SSL_CERT_FILE": ca_file} if ca_file else {})
+
+    def public_address(self) -> str:
+        """Drawn at random, so that emulators side by side can use the same ports."""
+        if sys.platform != "linux":
+            return "127.0.0.1"  # Elsewhere, the rest of 127/8 has to be configured first.
+        while True:
+            address = "127." + ".".join(str(1 + secrets.randbelow(254)) for _ in range(3))
+            if address not in self._addresses:
+                self._addresses.add(address)
+                return address
+
+    def node_address(self) -> str:
+        return self.public_address()
+
+    def environment(self, node: Node, working_folder: Path) -> dict[str, str]:
+        """The variables that a task has before Batch adds any."""
+        return self._inherited
+
+    def read_settings(self, settings: dict[str, str], others: Mapping[str, str]) -> dict[str, str]:
+        """A task's environment settings, as the node's agent passes them on."""
+        return settings
+
+    def entrance(self, node: Node, working_folder: Path, *, admin: bool) -> Callable[[], None] | None:
+        """What a new process must call, between fork and exec, to be on the node."""
+        return None
+
+    def listen(self, node: Node, address: tuple[str, int] = ("127.0.0.1", 0)) -> socket.socket:
+        """A listener at that address, as the node understands it."""
+        return socket.create_server(address)
+
+    async def connect(self, node: Node, host: str, port: int) -> Streams:
+        """Open a connection as one of the node's processes would."""
+        return await asyncio.open_connection(host, port)
+
+    def is_node_address(self, host: str) -> bool:
+        """Whether it is in the nodes' own network, if they have one besides loopback."""
+        return False
+
+    def power_off(self, node: Node) -> list[Path]:
+        """Called once the node's known processes are dead. Returns folders to discard with its disk."""
+        return []
+
+    def forget(self, node: Node) -> None:
+        """The node has left its pool."""
+
+    def close(self) -> None:
+        """Called once every task is dead."""
