@@ -6,13 +6,10 @@
 With no Azure account in the settings, it runs on the embedded emulator.
 """
 
-from importlib.metadata import version
-
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 
-from reef_azbatch import Settings
 from reef_azbatch.integrations.dask import BatchCluster
 
 PARTS, ROWS, SENSORS = 16, 50_000, 100
@@ -24,12 +21,7 @@ def readings(part: int) -> pd.DataFrame:
 
 
 def main() -> None:
-    settings = Settings.load()
-    if not settings.on_loopback:  # Real nodes get Dask unasked, but not what your tasks import.
-        pins = [f"{name}=={version(name)}" for name in ("numpy", "pandas", "pyarrow")]
-        settings = settings.replace(requirements=[*settings.requirements, *pins])
-
-    with BatchCluster(cores=1, settings=settings) as cluster, cluster.get_client():
+    with BatchCluster(cores=1) as cluster, cluster.get_client():
         print("Dashboard:", cluster.dashboard_link)
         cluster.adapt(minimum=0, maximum=4)
         # A median needs all of a sensor's rows in one place, hence the shuffle.

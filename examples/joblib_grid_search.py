@@ -1,7 +1,4 @@
-"""A scikit-learn grid search whose fits run in two containers: python examples/joblib_grid_search.py
-
-On Azure, add scikit-learn to the setting `requirements`, at the version that you have here.
-"""
+"""A scikit-learn grid search whose fits run in two containers: python examples/joblib_grid_search.py"""
 
 from joblib import parallel_config
 from sklearn.datasets import load_digits

@@ -5,7 +5,13 @@ from functools import partial
 
 import click
 
-from reef_azbatch.cli.options import load_settings, local_option, settings_option, with_account
+from reef_azbatch.cli.options import (
+    load_settings,
+    local_option,
+    rehearse_option,
+    settings_option,
+    with_account,
+)
 from reef_azbatch.cli.printing import json_option, print_json, runnable, say
 from reef_azbatch.settings import Settings
 
@@ -13,6 +19,7 @@ from reef_azbatch.settings import Settings
 @click.command()
 @json_option
 @local_option
+@rehearse_option
 @settings_option
 def check(as_json: bool, local: bool, path: str | None) -> None:
     """Try the settings, credentials, storage, pool, network and one real container."""

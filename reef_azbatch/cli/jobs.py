@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from reef_azbatch.cli.options import env_option, load_settings, results_option, settings_option, with_account
+from reef_azbatch.cli.options import (
+    env_file_option,
+    env_option,
+    load_settings,
+    results_option,
+    settings_option,
+    with_account,
+)
 from reef_azbatch.cli.printing import (
     failure_code,
     json_option,
@@ -34,7 +41,8 @@ _job_id = click.argument("job_id", metavar="ID")
 @click.command("submit", context_settings={"allow_interspersed_args": False})
 @click.option("--detach", is_flag=True, help="Print the job's id and return, instead of following.")
 @click.option("--file", "files", metavar="PATH", multiple=True, help="A file or folder to ship. Repeatable.")
-@env_option(help="A variable to set. Repeatable.")
+@env_option(help="A variable to set, or to pass on. Repeatable.")
+@env_file_option
 @click.option(
     "--requirement", "requirements", metavar="R", multiple=True, help="A package to install. Repeatable."
 )

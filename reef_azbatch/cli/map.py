@@ -6,10 +6,17 @@ import tempfile
 
 import click
 
-from reef_azbatch.cli.options import launch_options, load_settings, local_option, settings_option
+from reef_azbatch.cli.options import (
+    launch_options,
+    load_settings,
+    local_option,
+    rehearse_option,
+    settings_option,
+)
 from reef_azbatch.cli.sweeps import announce
 from reef_azbatch.driver.launch_spec import LaunchOptions, check_launch
 from reef_azbatch.driver.manager import check_size
+from reef_azbatch.environment.env_file import with_env_file
 from reef_azbatch.errors import BadInput
 from reef_azbatch.units import parse_count, parse_limit
 
@@ -28,6 +35,7 @@ from reef_azbatch.units import parse_count, parse_limit
 @click.option("--detach", is_flag=True, help="Run from the pool: print the sweep's id and return.")
 @click.option("--send-keys", is_flag=True, help="With --detach, as for submit.")
 @local_option
+@rehearse_option
 @settings_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def map_command(
@@ -88,12 +96,13 @@ def map_command(
         each=each is not None,
         outputs=list(outputs),
         outputs_to=outputs_to,
-        env=check_env(env),
+        env=check_env(with_env_file(settings, env)),
         containers=count,
         size=check_size(cores, memory, gpus),
         retries=parse_count(retries, "--retries", least=0),
         timeout=None if seconds == math.inf else seconds,
     )
+    settings = settings.replace(env_file=None)
     folder, skip = map_run.choose_folder(settings, results)
     earlier = ResultsFolder(folder).to_resume() if resume else None
     if not earlier:  # The command of a stored sweep cannot change, so it has to pass as it is.
@@ -104,7 +113,7 @@ def map_command(
             from reef_azbatch.work.sweep import submissions
 
             settings = persistent_settings(settings, runs_work=True)
-            announce(submissions.start(settings, plan, item_list, files, {}, send_keys=send_keys))
+            announce(submissions.start(settings, plan, item_list, files, {}, None, send_keys=send_keys))
         else:
             code = map_run.run(
                 settings,

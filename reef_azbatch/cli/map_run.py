@@ -14,7 +14,9 @@ from reef_azbatch.cli.console import Console
 from reef_azbatch.cli.map_progress import Report
 from reef_azbatch.cli.printing import EXIT_BROKEN_PIPE, say
 from reef_azbatch.driver.manager import ResourceManager
+from reef_azbatch.environment.supplies import Purpose, python_files
 from reef_azbatch.errors import BadInput
+from reef_azbatch.jobs.account import gather_supplies
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parsers import parse_path
 from reef_azbatch.storage.file_scan import Scanned, scan
@@ -79,13 +81,16 @@ def run(
     keep_order: bool,
 ) -> int:
     """Resumes `earlier`, if there is one. Returns the code to exit with."""
-    program = describe_program(settings, skip)
     pieces = scan(files, skip=skip)
+    purpose = Purpose(plan.command, python_files(pieces), earlier=earlier.versions if earlier else {})
+    supplies = gather_supplies(settings.replace(results_dir=skip), purpose)
+    program = describe_program(settings, supplies, skip)
     description = describe(plan, items, pieces, program=program, salt=earlier.salt if earlier else None)
     scanned = Scanned(tuple(without_own_output(pieces)))
     with ResultsFolder(path) as folder:
         # Outputs arrive out of sight, and stay there until their item is whole.
         manager = ResourceManager(settings.replace(results_dir=folder.work), files=scanned, env=plan.env)
+        manager._supply(Purpose() if settings.inherits_environment else supplies)
         ledger = folder.begin(description, items, resume=earlier is not None, may_change=may_change)
         printed = Printed(folder, ledger, keep_order=keep_order)
         began = time.monotonic()

@@ -1,6 +1,8 @@
 """Options that several subcommands share."""
 
 import functools
+import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +16,25 @@ from reef_azbatch.units import parse_count
 
 
 def _parse_variables(_context: object, _option: object, assignments: tuple[str, ...]) -> dict[str, str]:
-    if not all("=" in assignment for assignment in assignments):
-        raise BadInput("--env takes NAME=VALUE.")
-    return {name: value for name, _, value in (assignment.partition("=") for assignment in assignments)}
+    for name in assignments:
+        if "=" not in name and name not in os.environ:
+            # It may be a secret whose name was forgotten.
+            shown = f"{name} is" if re.fullmatch(r"[A-Z][A-Z0-9_]*", name) else "That name is"
+            raise BadInput(
+                f"--env takes NAME=VALUE, or the NAME of a variable to pass on. {shown} not set here."
+            )
+    pairs = (assignment.partition("=") for assignment in assignments)
+    return {name: value if sign else os.environ[name] for name, sign, value in pairs}
+
+
+def _overriding(name: str) -> Callable[[click.Context, object, object], None]:
+    """For an option that stands for a setting."""
+
+    def note(context: click.Context, _option: object, value: object) -> None:
+        if value:
+            context.meta.setdefault(__name__, {})[name] = value
+
+    return note
 
 
 def _parse_containers(_context: object, _option: object, count: str | None) -> int | None:
@@ -26,13 +44,27 @@ def _parse_containers(_context: object, _option: object, count: str | None) -> i
 # These two are called with their `help`.
 count_option = functools.partial(click.option, "-n", "count", metavar="N", callback=_parse_containers)
 env_option = functools.partial(
-    click.option, "--env", metavar="NAME=VALUE", multiple=True, callback=_parse_variables
+    click.option, "--env", metavar="NAME[=VALUE]", multiple=True, callback=_parse_variables
+)
+env_file_option = click.option(
+    "--env-file",
+    metavar="FILE",
+    expose_value=False,
+    callback=_overriding("env_file"),
+    help="A .env file of variables to set.",
+)
+rehearse_option = click.option(
+    "--rehearse",
+    is_flag=True,
+    expose_value=False,
+    callback=_overriding("rehearse"),
+    help="Use the embedded emulator, with nodes as bare as Azure's.",
 )
 local_option = click.option(
     "--local", is_flag=True, help="Use the embedded emulator, even if an account is set."
 )
 settings_option = click.option(
-    "--settings", "path", metavar="FILE", help="By default ./reef-azbatch.toml, if it exists."
+    "--settings", "path", metavar="FILE", help="By default the nearest reef-azbatch.toml."
 )
 results_option = click.option("--results", metavar="DIR", help="Where outputs go; by default ./reef-results.")
 _LAUNCH_OPTIONS = [
@@ -47,7 +79,8 @@ _LAUNCH_OPTIONS = [
         "--output", "outputs", metavar="GLOB", multiple=True, help="Files to bring back. Repeatable."
     ),
     click.option("--outputs-to", metavar="URL", help="Store those files under this Blob prefix instead."),
-    env_option(help="A variable to set. Repeatable."),
+    env_option(help="A variable to set, or to pass on. Repeatable."),
+    env_file_option,
     click.option("--timeout", metavar="TIME", help="Stop a process that runs for longer, such as 90s or 2h."),
 ]
 
@@ -60,7 +93,8 @@ def launch_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def load_settings(path: str | None, results: str | None = None, *, local: bool = False) -> Settings:
-    overrides = {} if results is None else {"results_dir": results}
+    overrides = dict(click.get_current_context().meta.get(__name__, {}))
+    overrides |= {} if results is None else {"results_dir": results}
     return (Settings.local if local else Settings.load)(path, **overrides)
 
 
@@ -71,7 +105,7 @@ def with_account(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(path: str | None, **arguments: Any) -> None:
         try:
-            command(settings=Settings.load(path), **arguments)
+            command(settings=load_settings(path), **arguments)
         except BadInput as error:
             raise BadInput(runnable(str(error))) from None
 

@@ -10,6 +10,7 @@ from reef_azbatch.cli.options import (
     launch_options,
     load_settings,
     local_option,
+    rehearse_option,
     results_option,
     settings_option,
 )
@@ -19,6 +20,7 @@ from reef_azbatch.core.notices import EndReason
 from reef_azbatch.driver.events import Allocated, AllocationFailed, Event, Exited, LaunchFailed, Lost
 from reef_azbatch.driver.launch_spec import LaunchOptions, check_launch
 from reef_azbatch.driver.manager import ResourceManager, check_size
+from reef_azbatch.environment.supplies import Purpose, python_files
 from reef_azbatch.errors import BadInput, JobEnded
 from reef_azbatch.work.event_loop import follow
 from reef_azbatch.work.fleet import Fleet
@@ -33,6 +35,7 @@ from reef_azbatch.work.fleet import Fleet
 @click.option("--resume-from", metavar="DIR", help="With --checkpoint: a folder here to fill it from.")
 @results_option
 @local_option
+@rehearse_option
 @settings_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
@@ -61,6 +64,7 @@ def run(
     if gang_flags.gang:
         settings = settings.with_connected_nodes()
     manager = ResourceManager(settings, files=files, env=env)
+    manager._supply(Purpose(command, python_files(manager._job_files.pieces)))
     options = LaunchOptions(outputs=outputs, outputs_to=outputs_to, timeout=timeout)
     if gang_flags.gang:
         _exit(*run_gang(manager, count, each, command, options | LaunchOptions(env=env), gang_flags))

@@ -15,7 +15,7 @@ from reef_azbatch.cloud.calls import OnTrouble, call, call_list, ignoring
 from reef_azbatch.cloud.placement import Placement
 from reef_azbatch.cloud.replies import read_job, word
 from reef_azbatch.cloud.sdk import models
-from reef_azbatch.cloud.task_options import TaskCommand, head_task, shell, task_fields
+from reef_azbatch.cloud.task_options import TaskCommand, head_task, preparation_fields, shell, task_fields
 from reef_azbatch.core.views import JobState, JobView
 from reef_azbatch.errors import ServiceError, TransientError
 from reef_azbatch.settings import Environment, Timeouts
@@ -126,9 +126,7 @@ class Jobs:
         )
         if placement.head and head:
             job.job_manager_task = head_task(environment, placement.head.value, head)
-        # Batch allows no release task without a preparation task.
-        if environment.preparation_command or environment.release_command:
-            preparation = task_fields(environment, shell(environment.preparation_command or "true"))
+        if preparation := preparation_fields(environment):
             job.job_preparation_task = models.BatchJobPreparationTask(**preparation, wait_for_success=True)
         if environment.release_command:
             release = task_fields(environment, shell(environment.release_command))

@@ -27,6 +27,10 @@ _FIRST_GENERATION_SIZE = re.compile(r"standard_(?!ds)[adefh]\d+[a-rt-z]*(_v[234]
 _ARM_SIZE = re.compile(r"standard_[bde]\d+p[a-z]*_v\d+")
 
 
+def is_arm(vm_size: str) -> bool:
+    return _ARM_SIZE.fullmatch(vm_size.lower()) is not None
+
+
 def image_name(image: models.BatchSupportedImage) -> str:
     reference = image.image_reference
     return f"{reference.publisher}:{reference.offer}:{reference.sku}".lower()
@@ -55,7 +59,6 @@ def best_image(
     """The newest verified Ubuntu. Only Microsoft's HPC build comes with Docker and NVIDIA's drivers."""
     family = "microsoft-dsvm:ubuntu-hpc:" if docker or gpus else "canonical:"
     second_generation = not _FIRST_GENERATION_SIZE.fullmatch(vm_size.lower())
-    arm = _ARM_SIZE.fullmatch(vm_size.lower()) is not None
 
     def has(image: models.BatchSupportedImage, capability: str) -> bool:
         return capability in map(word, image.capabilities or ())
@@ -68,7 +71,7 @@ def best_image(
         and not _is_retired(image)
         and not has(image, "confidentialvmcompatible")
         and has(image, "generation2vmimage") == second_generation
-        and ("arm64" in image_name(image)) == arm
+        and ("arm64" in image_name(image)) == is_arm(vm_size)
     ]
     return max(suitable, key=lambda image: image.node_agent_sku_id, default=None)
 
@@ -183,7 +186,9 @@ def autoscale_formula(max_nodes: int, slots: int, *, spot: bool, dedicated: int)
     )
 
 
-async def keep_pool(name: str, fields: dict[str, Any], formula: str, batch: Batch) -> None:
+async def keep_pool(
+    name: str, fields: dict[str, Any], formula: str, start_task: str | None, batch: Batch
+) -> None:
     """Create the named pool, unless an earlier run has made it from the same description."""
     pool = models.BatchPoolCreateOptions(
         id=name,
@@ -196,6 +201,8 @@ async def keep_pool(name: str, fields: dict[str, Any], formula: str, batch: Batc
     # The default image moves on with time, and a password may be rotated; neither makes it another pool.
     machine = described.pop("virtualMachineConfiguration")
     described["docker"] = machine.get("containerConfiguration", {}).get("containerImageNames")
+    if start_task:  # However it is encoded.
+        described["startTask"]["environmentSettings"][0]["value"] = start_task
     digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
     pool.metadata = [models.BatchMetadataItem(name=DESCRIPTION_KEY, value=f"1:{digest}")]
     retry_timeout = batch.account.service_timeout

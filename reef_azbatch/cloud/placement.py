@@ -133,7 +133,7 @@ async def choose_placement(settings: Settings, batch: Batch, head: Head | None) 
     formula = new_pools.autoscale_formula(
         max_nodes, shape.slots_per_node, spot=bool(settings.spot), dedicated=dedicated
     )
-    await new_pools.keep_pool(settings.pool_name, fields, formula, batch)
+    await new_pools.keep_pool(settings.pool_name, fields, formula, settings.start_task, batch)
     kept = models.BatchPoolInfo(pool_id=settings.pool_name)
     return Placement(shape, kept, max_nodes, False, head, ports, inter_node=inter_node)
 

@@ -1,5 +1,7 @@
 """What the settings add to every task of ours: a Docker image, a user, application packages."""
 
+import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -9,6 +11,15 @@ from reef_azbatch.cloud.sdk import models
 from reef_azbatch.settings import Environment
 
 SCRIPT_VARIABLE = "REEF_SCRIPT"
+# An emulated node may share its system with the user. A new machine's own updates may hold apt's locks.
+_APT = """(
+[ -z "$REEF_EMULATOR_RUN" ] || [ -n "$REEF_EMULATOR_PRIVATE_SYSTEM" ] || exit 0
+mark="$AZ_BATCH_NODE_SHARED_DIR/reef-azbatch-apt-$(echo "$packages" | cksum | tr ' ' -)"
+[ ! -e "$mark" ] || exit 0
+export DEBIAN_FRONTEND=noninteractive
+for pause in 1 2 4 8 15 30; do apt-get -qq update && break; sleep $pause; done
+apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends $packages >/dev/null && : >"$mark"
+) || { echo "The node could not install the setting apt. Correct it." >&2; exit 1; }"""
 
 
 @dataclass(frozen=True)
@@ -26,10 +37,25 @@ class TaskCommand:
 def shell(script: str) -> TaskCommand:
     """Batch's quoting rules are only partly documented, so the script travels in a variable.
 
-    The first shell passes that on as one word, neither split nor matched against files.
+    The first shell passes that on as one word, neither split nor matched against files. Batch may expand
+    `$NAME` in a variable, so a script that has any is sent as one that decodes itself.
     """
+    if "$" in script:
+        encoded = re.sub(r"""[$%'"`\\]|^-""", lambda sign: f"\\{ord(sign[0]):03o}", script)
+        script = f"""eval "`printf '{encoded}'`\""""
     return TaskCommand(
         f'/bin/sh -c "IFS=; set -f; exec /bin/sh -c ${SCRIPT_VARIABLE}"', {SCRIPT_VARIABLE: script}
+    )
+
+
+def preparation_fields(environment: Environment) -> dict[str, Any] | None:
+    """Keywords for the job's preparation task. Batch allows no release task without one."""
+    script = environment.preparation_command
+    if environment.apt:
+        script = f"packages={shlex.quote(' '.join(environment.apt))}\n{_APT}\n{script or ''}"
+        environment = replace(environment, user="admin")
+    return (
+        task_fields(environment, shell(script or "true")) if script or environment.release_command else None
     )
 
 

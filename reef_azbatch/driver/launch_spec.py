@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from reef_azbatch.cloud.blob_urls import BlobUrl, parse_blob_url
 from reef_azbatch.driver.link.channel import Channel
@@ -17,6 +17,9 @@ from reef_azbatch.journal.meter import Meter
 from reef_azbatch.settings import INPUTS_CONTAINER, OUTPUTS_CONTAINER, Settings
 from reef_azbatch.storage.file_scan import Files, Piece, Scanned, scan
 from reef_azbatch.units import MIB, format_size, parse_limit, parse_seconds
+
+if TYPE_CHECKING:
+    from reef_azbatch.environment.supplies import Purpose, Supplies
 
 MAX_COMMAND_BYTES = 1 * MIB
 MAX_ENVIRONMENT_BYTES = 1 * MIB
@@ -80,6 +83,7 @@ class JobFiles:
 
     pieces: tuple[Piece, ...] = ()
     env: dict[bytes, bytes] = field(default_factory=dict, repr=False)
+    supplies: "Supplies | Purpose | None" = field(default=None, repr=False)
 
 
 def check_launch(command: Command, options: LaunchOptions, settings: Settings) -> LaunchSpec:

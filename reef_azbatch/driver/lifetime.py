@@ -37,6 +37,7 @@ from reef_azbatch.driver.output_router import OutputRouter
 from reef_azbatch.driver.runtime import Runtime
 from reef_azbatch.driver.stager import Stager
 from reef_azbatch.environment.bootstrap import Bootstrap
+from reef_azbatch.environment.supplies import Purpose, python_files
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.journal.writer import Journal
 from reef_azbatch.settings import Account, Environment, Settings, Timeouts, submitted
@@ -110,7 +111,7 @@ async def _open(
     loop.spawn(blobs.signer.keep_fresh())
     loop.spawn(blobs.keep_inputs_fresh())
     bootstrap = Bootstrap(settings, blobs)
-    await bootstrap.prepare()
+    await bootstrap.prepare(batch, job_files.supplies or Purpose(scripts=python_files(job_files.pieces)))
     placement = await choose_placement(settings, batch, choose_head(settings))
     identity, clock = parts.get(JobIdentity), parts.get(AwakeClock)
     jobs, tasks = Jobs(batch, identity, settings, settings), Tasks(batch, identity.id, settings)

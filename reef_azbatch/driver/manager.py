@@ -9,6 +9,7 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -25,6 +26,7 @@ from reef_azbatch.driver.link.network import Network
 from reef_azbatch.driver.loop.monitor import Feed
 from reef_azbatch.driver.process import Process
 from reef_azbatch.driver.subscription import Subscription
+from reef_azbatch.environment.env_file import with_env_file
 from reef_azbatch.errors import BadInput, JobEnded, ReefError, RequestTooLarge
 from reef_azbatch.settings import Settings, submitted
 from reef_azbatch.storage.file_scan import Files, Remote, Scanned, scan
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
     from reef_azbatch.driver.lifetime import OpenJob
+    from reef_azbatch.environment.supplies import Purpose, Supplies
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +80,7 @@ class ResourceManager:
         settings.with_preset()  # Refuses settings that choose no pool.
         self.settings = settings.replace(results_dir=settings.results_dir.resolve())
         pieces = scan(files or (), skip=self.settings.results_dir)
-        self._job_files = JobFiles(pieces, check_environment(env))
+        self._job_files = JobFiles(pieces, check_environment(with_env_file(settings, env)))
         self._modules = modules
         self._dispatcher = Dispatcher()
         self._container_numbers = itertools.count(1)
@@ -278,6 +281,10 @@ class ResourceManager:
         ):
             raise BadInput("subscription must come from this manager's `subscribe`.")
         return subscription._queue
+
+    def _supply(self, supplies: Supplies | Purpose) -> None:
+        """Before it opens, for a caller that knows more of what the nodes will run."""
+        self._job_files = replace(self._job_files, supplies=supplies)
 
     def _blob_versions(self) -> dict[str, str]:
         if not any(isinstance(piece, Remote) for piece in self._job_files.pieces):

@@ -1,6 +1,7 @@
 """Brings Python, this package and the user's requirements to a node. docs/environments.md tells how."""
 
 import asyncio
+import logging
 import os
 import shlex
 import shutil
@@ -12,22 +13,27 @@ from enum import Enum
 from pathlib import Path
 
 from reef_azbatch import forks
+from reef_azbatch.cloud.batch import Batch
 from reef_azbatch.cloud.blobs import Blob, Blobs
 from reef_azbatch.cloud.task_options import TaskCommand, shell
-from reef_azbatch.environment.local_files import module_members
-from reef_azbatch.environment.shipment import VARIABLE, Handover, Shipment, fingerprint, node_script, ship
-from reef_azbatch.errors import SettingsError
+from reef_azbatch.environment.local_files import Contents
+from reef_azbatch.environment.shipment import VARIABLE, Handover, Shipment, fingerprints, node_script, ship
+from reef_azbatch.environment.supplies import Purpose, Supplies, packing_error
+from reef_azbatch.environment.target import Target
 from reef_azbatch.node.bootstrap.plan import (
     BUILDER,
     START_SCRIPT,
     USER_PATH,
     USER_PYTHON,
     BootstrapVariable,
+    Layers,
     Plan,
     Recipe,
 )
 from reef_azbatch.settings import Settings
 from reef_azbatch.storage.layout import input_blob
+
+log = logging.getLogger(__name__)
 
 
 class Role(Enum):
@@ -52,27 +58,33 @@ class Bootstrap:
         # Only for emulated nodes that use the driver's interpreter.
         self._module_paths: list[str] = []
         self._module_copies: str | None = None
+        self._folders = self._handover.folders if self._handover else []
 
-    async def prepare(self) -> None:
+    async def prepare(self, batch: Batch, supplies: Supplies | Purpose) -> None:
         """Check and upload what nodes will need. Called once, before the job is made.
 
         Raises:
-            SettingsError: An item of `requirements` or `modules` is missing, senseless or without effect.
+            SettingsError: A package or a module is missing, senseless or without effect.
         """
-        settings = self._settings
-        self._refuse_what_has_no_effect()
+        settings, inherited = self._settings, self._handover.shipment if self._handover else None
+        target = await Target.read(settings, batch)
+        if self._handover:
+            settings = self._handover.without_inherited(settings)
+        if isinstance(supplies, Purpose):
+            purpose = replace(supplies, for_driver=supplies.for_driver or inherited is not None)
+            supplies = await asyncio.to_thread(Supplies.gather, settings, target, purpose)
+        builds = bool(settings.bootstrap or (settings.bootstrap is None and (supplies.packages or inherited)))
         try:
-            if self._builds():
-                self._shipment = await ship(settings, settings.results_dir, self._blobs, self._handover)
-            elif self._handover and self._handover.covers_modules(settings):
-                await asyncio.to_thread(self._copy_modules, self._handover.module_paths)
-            elif settings.modules:
-                await asyncio.to_thread(self._copy_modules, list(settings.modules))
+            if builds:
+                self._shipment = await ship(supplies, settings, target, self._blobs, inherited)
+            else:
+                await asyncio.to_thread(self._use_in_place, supplies, settings)
         except OSError as error:
-            raise SettingsError(
-                f"Cannot pack the job's requirements and modules: {error}. Check the files' permissions, and "
-                "that nothing is writing to them."
-            ) from None
+            raise packing_error(error) from None
+        if settings.apt and settings.on_loopback and not settings.rehearse and not self._handover:
+            log.warning(
+                "apt is skipped, since these nodes share this machine's system. A rehearsal tries it."
+            )
 
     def command(self, role: Role, *, valid_for: float, report_to: Blob | None = None) -> TaskCommand:
         """The task that runs `role`, if it starts within `valid_for` seconds.
@@ -86,44 +98,31 @@ class Bootstrap:
             command = self._building(role, self._shipment, valid_for)
         else:
             command = self._installed(role)
-        if role is Role.SHIM and self._module_copies:
-            command = command.with_environment({USER_PATH: self._module_copies})
+        folders = [self._module_copies] if role is Role.SHIM and self._module_copies else []
+        if (folders := folders + self._folders) and not self._shipment:
+            command = command.with_environment({USER_PATH: os.pathsep.join(folders)})
         if role is Role.RUNNER:
-            fingerprints = fingerprint(settings.requirements), fingerprint(settings.modules)
-            handover = Handover(*fingerprints, self._shipment, self._module_paths)
+            handover = Handover(fingerprints(settings), self._shipment, self._module_paths, self._folders)
             command = command.with_environment({VARIABLE: handover.dumps()})
         if report_to:
             # It may fail at any time after it has started.
             command = with_report(command, self._blobs.link(report_to, write=True, lifetime=float("inf")))
         return command
 
-    def _builds(self) -> bool:
-        inherited = self._handover is not None and self._handover.shipment is not None
-        return self._settings.is_built_on_nodes or (inherited and self._settings.bootstrap is None)
-
-    def _refuse_what_has_no_effect(self) -> None:
-        settings = self._settings
-        for name in ("requirements", "modules"):
-            if getattr(settings, name) and settings.bootstrap is False:
-                raise SettingsError(
-                    f"With bootstrap = false nothing is installed on nodes, so the setting {name} would have "
-                    "no effect. Put them in the node's or Docker's image, or remove one of the two settings."
-                )
-            if getattr(settings, name) and settings.shim_command and self._builds():
-                raise SettingsError(
-                    f"shim_command replaces the command that installs the setting {name} on nodes. "
-                    "Remove one of the two."
-                )
-
-    def _copy_modules(self, items: list[str]) -> None:
-        """Copies, so that a module's neighbours are as absent as they would be on a real node."""
-        if members := module_members(items, self._settings.results_dir):
-            self._module_paths = [os.path.abspath(os.path.expanduser(item)) for item in items]
+    def _use_in_place(self, supplies: Supplies, settings: Settings) -> None:
+        """Modules are copied, so that their neighbours are as absent as they would be on a real node."""
+        self._folders = [*self._folders, *supplies.folders]
+        self._module_paths = [os.path.abspath(os.path.expanduser(item)) for item in settings.modules]
+        members: Contents = {**({} if supplies.folders else supplies.code), **supplies.modules}
+        if members:
             self._module_copies = folder = tempfile.mkdtemp(prefix="reef-modules-")
             weakref.finalize(self, _remove_copies, folder)
             for name, source in members.items():
-                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(source, Path(folder, name))
+                (copy := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(source, bytes):
+                    copy.write_bytes(source)
+                else:
+                    shutil.copy(source, copy)
 
     def _installed(self, role: Role) -> TaskCommand:
         settings = self._settings
@@ -160,15 +159,19 @@ class Bootstrap:
             sorted({*shipment.user_pins, *(shipment.driver_pins if for_driver else ())}),
             shipment.driver_ranges if for_driver and shipment.requirements else [],
             shipment.requirements,
-            shipment.modules,
             shipment.lines,
         )
-        has_user = role is not Role.GATEWAY
-        links = {blob: link(blob) for blob in (user if has_user else own).blobs}
-        plan = Plan(role.value, own, user if has_user else None, settings.docker_image, links)
+        plan = Plan(role.value, own, None, Layers(), shipment.index, settings.docker_image, {})
+        if role is not Role.GATEWAY:
+            plan = replace(plan, user=user, layers=shipment.layers)
+        plan = replace(plan, links={blob: link(blob) for blob in plan.blobs})
         environment = {BootstrapVariable.PLAN: plan.dumps(), BootstrapVariable.VERSION: shipment.python}
         if settings.node_python:
             environment[BootstrapVariable.INTERPRETER] = settings.node_python
+        if settings.python_mirror:
+            environment[BootstrapVariable.MIRROR] = settings.python_mirror
+        if shipment.uv:
+            environment[BootstrapVariable.UV] = f"{shipment.uv} {link(shipment.uv)}"
         files = {START_SCRIPT: link(shipment.script), BUILDER: link(shipment.builder)}
         return TaskCommand(f"/bin/sh {START_SCRIPT}", environment, files)
 

@@ -7,31 +7,33 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from reef_azbatch.errors import SettingsError
+from reef_azbatch.node.bootstrap.plan import LEFT_OUT_FILE
 from reef_azbatch.storage.folder_contents import Found, Walker
 from reef_azbatch.units import GIB, MIB, format_size
 
 Members = dict[str, Path]  # The name in an archive, and the source.
+Contents = dict[str, Path | bytes]
 
 MAX_FOLDER_BYTES, MAX_FOLDER_FILES = 256 * MIB, 20_000
 MAX_ARCHIVE_BYTES = 4 * GIB
+_TOO_LARGE = "Move data out and ship it as a launch's files, or build a wheel and name that in requirements."
 
 
-def folder_members(folder: Path, name: str, contents: Iterable[Found]) -> Members:
+def folder_members(folder: Path, name: str, contents: Iterable[Found], remedy: str = _TOO_LARGE) -> Members:
     members: Members = {}
     sizes: Counter[str] = Counter()
     total = 0
     for relative, file, status in contents:
         if stat.S_ISDIR(status.st_mode):
             continue
-        members[f"{name}/{relative}"] = file
+        members[f"{name}/{relative}".lstrip("/")] = file
         sizes[top := relative.partition("/")[0]] += status.st_size
         total += status.st_size
         if total > MAX_FOLDER_BYTES or len(members) > MAX_FOLDER_FILES:
             culprit = sizes.most_common(1)[0][0] if total > MAX_FOLDER_BYTES else top
             raise SettingsError(
                 f"{folder} is past the limit of {format_size(MAX_FOLDER_BYTES)} and {MAX_FOLDER_FILES:,} "
-                f"files for a project or a module; look at {culprit!r} in it. Move data out and ship it "
-                "as a launch's files, or build a wheel and name that in requirements."
+                f"files for a project or a module; look at {culprit!r} in it. {remedy}"
             )
     return members
 
@@ -52,6 +54,9 @@ def module_members(items: Iterable[str], results_dir: Path) -> Members:
                 f"The setting modules names {item!r}, but there is no {path}. Give the path of a .py file "
                 "or of a package's folder."
             )
+        if os.path.isfile(path / LEFT_OUT_FILE):  # The project's code, as a detached sweep has stored it.
+            members |= contents(path, "")
+            continue
         if packages := [other for other in paths.values() if other in path.parents]:
             members |= contents(path, path.relative_to(min(packages).parent).as_posix())
             continue

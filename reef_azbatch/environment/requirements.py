@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -13,7 +13,9 @@ from urllib.request import url2pathname
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from reef_azbatch.environment.local_files import Members, check_total, folder_members
+from reef_azbatch.environment.local_files import Contents, Members, check_total, folder_members
+from reef_azbatch.environment.lock_files import Declared, Lock
+from reef_azbatch.environment.project import is_project
 from reef_azbatch.environment.this_package import NAME, ROOT, is_checkout
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE
@@ -48,27 +50,53 @@ class _Origin:
         return self.files[-1].parent if self.files else Path.cwd()
 
     def error(self, text: str, problem: str) -> SettingsError:
-        where = f"Line {self.number} of {self.files[-1]}" if self.files else "The setting requirements"
+        line = f"Line {self.number} of " if self.number else ""
+        where = f"{line}{self.files[-1]}" if self.files else "The setting requirements"
         return SettingsError(f"{where} has {redact(text)[:200]!r}, {problem}")
 
 
-def gather(items: Iterable[str], results_dir: Path) -> dict[str, Path | bytes]:
-    """The contents of the archive. Raises SettingsError for what could never install."""
-    found = _Collector(results_dir)
-    for item in items:
-        found.add(expand_variables(item), _Origin())
-    check_total(found.members, "requirements")
-    found.walker.report("If the project needs one, build a wheel and name that in requirements.")
-    texts = {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in found.lines.items()}
-    return {**found.members, **texts}
+def gather(items: Iterable[str], results_dir: Path) -> Contents:
+    return Collector(results_dir).collect(items)
 
 
-class _Collector:
-    def __init__(self, results_dir: Path) -> None:
+class Collector:
+    """A lock file's own addresses on the host of `index_url` are not used: they lack its password."""
+
+    def __init__(self, results_dir: Path, index_url: str | None = None) -> None:
         self.lines: dict[str, list[str]] = {REQUIREMENTS_FILE: [], CONSTRAINTS_FILE: []}
         self.members: Members = {}
+        self.locks: list[Lock] = []
         self._shipped: dict[Path, str] = {}
+        self._index_host = urlsplit(index_url or "").hostname
         self.walker = Walker(results_dir)
+
+    @property
+    def projects(self) -> list[Path]:
+        return [path for path in self._shipped if path.is_dir()]
+
+    def collect(self, items: Iterable[str], *, follow_locks: bool = True) -> Contents:
+        """The contents of the archive. Raises SettingsError for what could never install."""
+        for item in items:
+            self.add(expand_variables(item), _Origin())
+        for project in self.projects if follow_locks else ():
+            if (lock := Lock.of(project)) and lock not in self.locks:
+                if problem := lock.against_project(Declared.of(project)):
+                    raise SettingsError(
+                        f"{lock.file} is out of date: {problem}. Lock again, as `uv lock` does."
+                    )
+                self.follow(lock, project)
+        check_total(self.members, "requirements")
+        self.walker.report("If the project needs one, build a wheel and name that in requirements.")
+        texts = {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in self.lines.items()}
+        return {**self.members, **texts}
+
+    def follow(self, lock: Lock, project: Path, skipping: Container[str] = ()) -> None:
+        self.locks.append(lock)
+        for url in lock.indexes:
+            if urlsplit(url).hostname != self._index_host:
+                self.lines[REQUIREMENTS_FILE].append(f"--extra-index-url {url}")
+        for line in lock.constraints(project, skipping):
+            self.add(line, _Origin((lock.file,), 0, CONSTRAINTS_FILE))
 
     def add(self, line: str, origin: _Origin) -> None:
         if not line.startswith("-"):
@@ -122,7 +150,7 @@ class _Collector:
             self.lines[origin.into].append(line)
         elif name or _is_path(target, origin):
             # pip reads these from the current folder; people also expect them beside the file.
-            folders = sorted([Path.cwd(), origin.folder], key=lambda at: not _is_project(at / target))
+            folders = sorted([Path.cwd(), origin.folder], key=lambda at: not is_project(at / target))
             self._add_path(_find(target, origin, folders), name, extras + marker + options, origin)
         else:
             try:
@@ -140,7 +168,7 @@ class _Collector:
             path = path.parent
         if path == ROOT.parent.resolve() and is_checkout():
             return
-        if _is_project(path) or (path.is_file() and path.name.endswith(_ARCHIVES)):
+        if is_project(path) or (path.is_file() and path.name.endswith(_ARCHIVES)):
             self.lines[origin.into].append(f"{name}{self._ship(path)}{rest.replace(';', ' ;', 1)}")
         elif path.is_dir():
             self._add_wheels(path, origin)
@@ -192,10 +220,6 @@ class _Collector:
         return self._shipped[path]
 
 
-def _is_project(path: Path) -> bool:
-    return os.path.isfile(path / "pyproject.toml") or os.path.isfile(path / "setup.py")
-
-
 def _is_path(target: str, origin: _Origin) -> bool:
     if (
         target.startswith((".", "~", "file:"))
@@ -207,7 +231,7 @@ def _is_path(target: str, origin: _Origin) -> bool:
     path = Path(target)
     if origin.files or not target or not os.path.exists(path):
         return False
-    return path.is_file() or _is_project(path) or any(path.glob("*.whl"))
+    return path.is_file() or is_project(path) or any(path.glob("*.whl"))
 
 
 def _find(target: str, origin: _Origin, folders: list[Path]) -> Path:

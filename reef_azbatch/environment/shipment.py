@@ -7,17 +7,27 @@ import os
 import secrets
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 
 from reef_azbatch.cloud.blobs import Blobs
-from reef_azbatch.environment.local_files import check_total, module_members
-from reef_azbatch.node.bootstrap.plan import EncryptedFiles, apply_key, read_sealed
-from reef_azbatch.settings import Environment, Settings
+from reef_azbatch.environment.local_files import Contents
+from reef_azbatch.environment.supplies import Supplies
+from reef_azbatch.environment.target import Target
+from reef_azbatch.node.bootstrap.plan import (
+    CONDA_FILE,
+    RESOLVED_FILE,
+    EncryptedFiles,
+    Layers,
+    apply_key,
+    read_sealed,
+)
+from reef_azbatch.settings import Settings
 from reef_azbatch.storage.content import store_input, upload_archive
 
 VARIABLE = "REEF_SHIPMENT"
+_INHERITED = ("requirements", "conda", "modules")
 _SHIM_NEEDS = ("grpcio", "protobuf", "psutil")
 
 
@@ -34,19 +44,21 @@ class Shipment:
     driver_pins: list[str]
     driver_ranges: list[str]
     user_pins: list[str]
+    uv: str | None
+    index: EncryptedFiles | None = None
     requirements: str | None = None
-    modules: str | None = None
     lines: EncryptedFiles | None = None
+    layers: Layers = field(default_factory=Layers)
 
 
 @dataclass(frozen=True)
 class Handover:
     """From `submit` to the driver on a node, which has none of the local paths that its settings name."""
 
-    requirements: str  # Fingerprints of the two settings.
-    modules: str
+    fingerprints: list[str]  # Of the settings in `_INHERITED`.
     shipment: Shipment | None
     module_paths: list[str]  # Where nothing is shipped, since the nodes are emulated on this machine.
+    folders: list[str]  # Likewise, of the project.
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
@@ -58,15 +70,17 @@ class Handover:
         values = json.loads(os.environ[VARIABLE], object_hook=read_sealed)
         return cls(**values | {"shipment": values["shipment"] and Shipment(**values["shipment"])})
 
-    def covers_requirements(self, settings: Environment) -> bool:
-        return not settings.requirements or fingerprint(settings.requirements) == self.requirements
+    def without_inherited(self, settings: Settings) -> Settings:
+        """The settings that are left for a submitted driver to honour itself."""
+        pairs = zip(_INHERITED, fingerprints(settings), self.fingerprints, strict=True)
+        settings = settings.replace(project="off", **{name: () for name, now, then in pairs if now == then})
+        return settings.replace(modules=settings.modules or self.module_paths)
 
-    def covers_modules(self, settings: Environment) -> bool:
-        return not settings.modules or fingerprint(settings.modules) == self.modules
 
-
-def fingerprint(items: tuple[str, ...]) -> str:
-    return hashlib.sha256(json.dumps(items).encode()).hexdigest()[:16]
+def fingerprints(settings: Settings) -> list[str]:
+    return [
+        hashlib.sha256(json.dumps(getattr(settings, name)).encode()).hexdigest()[:16] for name in _INHERITED
+    ]
 
 
 def node_script(name: str) -> str:
@@ -74,58 +88,66 @@ def node_script(name: str) -> str:
     return resources.files("reef_azbatch.node.bootstrap").joinpath(name).read_text(encoding="utf-8")
 
 
-async def ship(settings: Environment, results_dir: Path, blobs: Blobs, handover: Handover | None) -> Shipment:
-    """Everything is checked before anything is uploaded."""
-    inherited = handover.shipment if handover else None
-    requirements, modules = settings.requirements, settings.modules
-    if handover and inherited and handover.covers_requirements(settings):
-        requirements = ()
-    if handover and handover.covers_modules(settings):
-        modules = tuple(handover.module_paths)
-    module_files = await asyncio.to_thread(module_members, modules, results_dir)
-    check_total(module_files, "modules")
-    requirement_files = None
-    if requirements:
-        from reef_azbatch.environment.requirements import gather  # Most local runs never need it.
+async def ship(
+    supplies: Supplies, settings: Settings, target: Target, blobs: Blobs, inherited: Shipment | None
+) -> Shipment:
+    shipment = inherited or await _ship_ours(settings, target, blobs)
+    if settings.index_url:
+        shipment = replace(shipment, index=await _seal(blobs, {"url": settings.index_url}))
+    packages, layers = dict(supplies.packages), shipment.layers
+    if isinstance(conda := packages.pop(CONDA_FILE, None), bytes):
+        layers = replace(layers, conda=await _seal(blobs, {CONDA_FILE: conda.decode()}))
+    if packages:
+        places = packages.get(RESOLVED_FILE, b"")
+        assert isinstance(places, bytes)
+        starts = tuple(f"{place}/" for place in places.decode().split())
+        projects = {name: packages.pop(name) for name in list(packages) if name.startswith(starts)}
+        layers = replace(layers, projects=await _store_archive(blobs, projects) if projects else None)
+        shipment = await _with_requirements(shipment, packages, blobs)
+    if supplies.modules:
+        layers = replace(layers, modules=await _store_archive(blobs, supplies.modules))
+    if supplies.code:
+        layers = replace(layers, code=await _store_archive(blobs, supplies.code))
+    return replace(shipment, layers=layers)
 
-        requirement_files = await asyncio.to_thread(gather, requirements, results_dir)
 
-    shipment = inherited or await _ship_ours(blobs)
-    if requirement_files:
-        shipment = await _with_requirements(shipment, requirement_files, blobs)
-    if module_files:
-        shipment = replace(shipment, modules=await _store_archive(blobs, module_files))
-    return shipment
-
-
-async def _with_requirements(shipment: Shipment, files: dict[str, Path | bytes], blobs: Blobs) -> Shipment:
+async def _with_requirements(shipment: Shipment, files: Contents, blobs: Blobs) -> Shipment:
     """Any part of a URL may be a password, and a blob outlasts its job. So lines with one are sealed."""
     texts = {name: content.decode() for name, content in files.items() if isinstance(content, bytes)}
     lines = None
     if any("://" in text for text in texts.values()):
-        plain, key = json.dumps(texts).encode(), secrets.token_hex(32)
-        blob = await store_input(blobs, apply_key(key, plain))
-        lines = EncryptedFiles(hashlib.sha256(plain).hexdigest(), blob, key)
+        lines = await _seal(blobs, texts)
         files = {name: source for name, source in files.items() if name not in texts}
     return replace(shipment, requirements=await _store_archive(blobs, files), lines=lines)
+
+
+async def _seal(blobs: Blobs, texts: dict[str, str]) -> EncryptedFiles:
+    plain, key = json.dumps(texts, sort_keys=True).encode(), secrets.token_hex(32)
+    return EncryptedFiles(
+        hashlib.sha256(plain).hexdigest(), await store_input(blobs, apply_key(key, plain)), key
+    )
 
 
 async def _store_archive(blobs: Blobs, files: Mapping[str, Path | bytes]) -> str:
     return await upload_archive(blobs, None, sorted(files.items()))
 
 
-async def _ship_ours(blobs: Blobs) -> Shipment:
-    from reef_azbatch.environment.this_package import ThisPackage, builder, pin, pins
+async def _ship_ours(settings: Settings, target: Target, blobs: Blobs) -> Shipment:
+    from reef_azbatch.environment.installed import installed
+    from reef_azbatch.environment.this_package import ThisPackage, builder, pins
+    from reef_azbatch.environment.uv_program import packed_uv
 
-    package = ThisPackage()
+    package, packages = ThisPackage(), await asyncio.to_thread(installed)
+    uv = await asyncio.to_thread(packed_uv, settings, target)
     return Shipment(
         python=f"{sys.version_info.major}.{sys.version_info.minor}",
         script=await store_input(blobs, node_script("start.sh").encode()),
         builder=await store_input(blobs, builder()),
         package=await _store_archive(blobs, await asyncio.to_thread(package.wheel)),
-        shim_pins=pins(_SHIM_NEEDS),
-        gateway_pins=pins((*_SHIM_NEEDS, "asyncssh")),
-        driver_pins=pins(package.dependencies),
+        shim_pins=pins(_SHIM_NEEDS, packages),
+        gateway_pins=pins((*_SHIM_NEEDS, "asyncssh"), packages),
+        driver_pins=pins(package.dependencies, packages),
         driver_ranges=package.ranges,
-        user_pins=[found for name in ("cloudpickle", "injector") if (found := pin(name))],
+        user_pins=pins({"cloudpickle", "injector"} & packages.keys(), packages),
+        uv=await store_input(blobs, uv.read_bytes()) if uv else None,
     )

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import tomli
 from packaging.requirements import Requirement
-from packaging.version import Version
 
+from reef_azbatch.environment.installed import LINUX, Packages, names_of, with_needs
 from reef_azbatch.environment.local_files import folder_members
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.storage.folder_contents import Walker
@@ -82,16 +82,10 @@ def builder() -> bytes:
     )
 
 
-def pins(names: Iterable[str]) -> list[str]:
-    """Each at the driver's version. One that the driver has no record of is left to the node."""
-    return [pin(name) or name for name in names]
-
-
-def pin(name: str) -> str | None:
-    try:
-        return f"{name}=={Version(metadata.version(name)).public}"
-    except metadata.PackageNotFoundError:
-        return None
+def pins(names: Iterable[str], packages: Packages) -> list[str]:
+    """These and all that they need, at the driver's versions. One that it lacks is left to the node."""
+    found = with_needs(names, packages, lambda package: names_of(package.needs, LINUX))
+    return sorted({*(f"{name}=={packages[name].version.public}" for name in found), *set(names) - found})
 
 
 def is_checkout() -> bool:

@@ -15,6 +15,8 @@ from reef_azbatch.cloud.credentials import Tokens
 from reef_azbatch.cloud.jobs import Inventory, JobIdentity, Jobs
 from reef_azbatch.cloud.pools import Pools
 from reef_azbatch.cloud.tasks import Tasks
+from reef_azbatch.environment.supplies import Purpose, Supplies
+from reef_azbatch.environment.target import Target
 from reef_azbatch.errors import BadInput, SettingsError, TransientError
 from reef_azbatch.jobs.records import Records, manifest_blob, record_blob
 from reef_azbatch.settings import Settings
@@ -81,6 +83,14 @@ async def in_parallel(
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def gather_supplies(settings: Settings, purpose: Purpose) -> Supplies:
+    """For a caller that needs to know them before it opens a job."""
+    if settings.inherits_environment:
+        return Supplies()
+    target = Target.known(settings) or run(settings, lambda account: Target.read(settings, account.batch))
+    return Supplies.gather(settings, target, purpose)
 
 
 def persistent_settings(settings: Settings | None, *, runs_work: bool = False) -> Settings:

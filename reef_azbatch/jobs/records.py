@@ -45,6 +45,7 @@ class Manifest:
     settings: dict[str, str] = field(repr=False)
     inputs: list[Input]
     ca: str | None
+    file_variables: dict[str, str] = field(default_factory=dict, repr=False)  # For its containers too.
 
 
 @dataclass(frozen=True)

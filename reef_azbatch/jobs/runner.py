@@ -5,6 +5,7 @@ Its exit ends the job, and may take the node away, so it exits only once all is 
 
 import asyncio
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -24,7 +25,7 @@ from reef_azbatch.jobs.logs import LogWriter
 from reef_azbatch.jobs.records import Cancel, Manifest, Outcome, Run
 from reef_azbatch.jobs.status import describe_rerun
 from reef_azbatch.jobs.workspace import Workspace
-from reef_azbatch.node.bootstrap.plan import USER_PYTHON
+from reef_azbatch.node.bootstrap.plan import USER_PATH, USER_PYTHON
 from reef_azbatch.node.system.trees import signal_name
 from reef_azbatch.node.thread_limits import THREAD_VARIABLES
 from reef_azbatch.protocol.archive import UnsafeArchive
@@ -104,13 +105,16 @@ class Runner:
         python = os.environ.get(USER_PYTHON) or sys.executable
         inherited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
         env = {"PYTHONUNBUFFERED": "1", **inherited, "PATH": _path_with(python)}
+        env |= manifest.variables
+        if folders := env.pop(USER_PATH, None):
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), folders]))
         # It stays in our process group, so that whatever kills this task kills it too.
         self._child = child = await asyncio.create_subprocess_exec(
             python,
             os.path.join(os.curdir, manifest.script) if manifest.script.startswith("-") else manifest.script,
             *manifest.arguments,
             cwd=self._workspace.folder,
-            env=env | manifest.variables | self._joined,
+            env=env | self._joined,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=stdout.inlet,
             stderr=stderr.inlet,
@@ -195,6 +199,7 @@ def main() -> None:
         file.unlink()
         folder = Path(tempfile.mkdtemp(prefix="driver-", dir=home))
         os.environ.update(manifest.settings)
+        (folder / submitted.VARIABLES_FILE).write_text(json.dumps(manifest.file_variables))
         if manifest.ca:
             (folder / "ca.pem").write_text(manifest.ca)
             os.environ[variable_of("ca_file")] = str(folder / "ca.pem")

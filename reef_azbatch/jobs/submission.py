@@ -15,6 +15,8 @@ from reef_azbatch.cloud.placement import Head, choose_placement
 from reef_azbatch.driver.launch_spec import JobFiles, check_environment
 from reef_azbatch.driver.stager import Stager
 from reef_azbatch.environment.bootstrap import Bootstrap, Role
+from reef_azbatch.environment.env_file import with_env_file
+from reef_azbatch.environment.supplies import Purpose, Supplies, python_files
 from reef_azbatch.errors import BadInput, ServiceError, SettingsError
 from reef_azbatch.jobs import records
 from reef_azbatch.jobs.account import AccountClients, persistent_settings, run
@@ -55,16 +57,31 @@ def submit(
         BadInput: An argument or a setting is wrong, or the driver could not sign in. Nothing was created.
     """
     settings = persistent_settings(settings, runs_work=True)
+    settings = settings.replace(
+        requirements=(*settings.requirements, *parse_list(requirements, "requirements"))
+    )
+    return submit_with(None, script, arguments, settings, files, env, send_keys)
+
+
+def submit_with(
+    supplies: Supplies | None,
+    script: StrPath,
+    arguments: Sequence[StrPath | int | float],
+    settings: Settings,
+    files: Files,
+    env: Mapping[str, str] | None,
+    send_keys: bool,
+) -> Job:
+    """As `submit`, for a caller that may have gathered the supplies already."""
     if settings.in_job:
         raise SettingsError(
             "in_job is set, as it is for a submitted driver. Submit with settings without it."
         )
     if not isinstance(send_keys, bool):
         raise BadInput(f"send_keys must be True or False, not {send_keys!r}.")
-    settings = settings.replace(
-        requirements=(*settings.requirements, *parse_list(requirements, "requirements"))
-    )
-    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in check_environment(env).items()}
+    from_file = dict(with_env_file(settings, None) or {})
+    given = check_environment(from_file) | check_environment(env)
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
     if variable_of("in_job") in variables:
         raise BadInput(f"{variable_of('in_job')} is set by submit itself. Leave it out.")
     name, pieces = _scan(script, files, settings)
@@ -74,8 +91,17 @@ def submit(
             "name it in the files of its launches."
         )
     ca = settings.ca_file.read_text() if settings.ca_file else None
-    manifest = Manifest(name, _check_arguments(arguments), variables, {}, [], ca)
-    return Job(run(settings, partial(_submit, manifest, pieces, send_keys)), settings)
+    manifest = Manifest(
+        name,
+        _check_arguments(arguments),
+        variables,
+        {},
+        [],
+        ca,
+        {name: variables[name] for name in from_file},
+    )
+    purpose = Purpose(scripts=[Path(script), *python_files(pieces)], for_driver=True)
+    return Job(run(settings, partial(_submit, manifest, pieces, supplies or purpose, send_keys)), settings)
 
 
 def _check_arguments(arguments: object) -> list[str]:
@@ -111,6 +137,7 @@ def settings_for_node(
         "bind_address": None,
         "advertise_address": None,
         "ca_file": None,
+        "env_file": None,
         "credential": None,
         "entra": False,
         "journal": bool(settings.journal),
@@ -150,7 +177,11 @@ def settings_for_node(
 
 
 async def _submit(
-    manifest: Manifest, pieces: tuple[Piece, ...], send_keys: bool, account: AccountClients
+    manifest: Manifest,
+    pieces: tuple[Piece, ...],
+    supplies: Supplies | Purpose,
+    send_keys: bool,
+    account: AccountClients,
 ) -> str:
     settings, blobs, identity = account.settings, account.blobs, JobIdentity()
     preset = settings.replace(route="auto").with_preset()
@@ -162,7 +193,7 @@ async def _submit(
 
     await blobs.prepare(retry_timeout=account.retry_timeout)
     bootstrap = Bootstrap(preset, blobs)
-    await bootstrap.prepare()
+    await bootstrap.prepare(account.batch, supplies)
     staged = [item.message for item in await Stager(blobs, identity.id, JobFiles(pieces)).job_inputs()]
     inputs = [
         Input(item.sha256, item.size, item.file.path or None, item.file.mode, item.file.modified_ns)

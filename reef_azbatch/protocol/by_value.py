@@ -10,8 +10,8 @@ import pickle
 import sys
 import weakref
 from collections import ChainMap, deque
-from collections.abc import Callable, Iterable, Mapping
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -46,6 +46,13 @@ def can_be_imported(definition: Any) -> bool:
         _internals._should_pickle_by_reference(definition)
         or (type(definition) is type and definition in _internals._BUILTIN_TYPE_NAMES)
     )
+
+
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from with_inner(constant)
 
 
 def take_apart(cls: type) -> tuple[Callable[..., type], tuple[Any, ...], dict[str, Any]]:

@@ -53,7 +53,7 @@ class Settings(DriverSpec, Timeouts, Environment, PoolSpec, Account):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str] | None = None, **overrides: Any) -> "Settings":
-        """Read `path` (by default the nearest reef-azbatch.toml, if any), the environment, then `overrides`."""
+        """Read `path` (by default the nearest reef-azbatch.toml), the environment, then `overrides`."""
         return cls._gather(path, overrides, skip=())
 
     @classmethod

@@ -144,6 +144,17 @@ class Environment:
         """Otherwise nodes use a Python that is there, which on the emulator is the driver's own."""
         return bool(self.requirements or self.conda) if self.bootstrap is None else self.bootstrap
 
+    @property
+    def finds_project(self) -> bool:
+        """Whether the user's own code goes to the nodes by itself."""
+        return self.project != "off" and self.bootstrap is not False and not self.shim_command
+
+    @property
+    def finds_packages(self) -> bool:
+        """Whether the driver's packages do, where nodes build an environment."""
+        has_own = self.requirements or (self.docker_image and self.project == "auto")
+        return self.finds_project and not has_own
+
     def _check_environment(self) -> None:
         docker = _given(self, ("docker_options", "docker_username", "docker_password", "docker_identity"))
         if docker and not self.docker_image:

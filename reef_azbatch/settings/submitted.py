@@ -15,6 +15,7 @@ from reef_azbatch.settings.sources import FIELDS, FILE_NAME, from_file
 VARIABLE = "REEF_JOINED_JOB"
 # In the runner's folder.
 WORK_FOLDER, NOTES_FOLDER = "work", "collected"
+VARIABLES_FILE = "variables.json"
 
 _FIXED = (
     *("in_job", "endpoint", "account", "storage_url", "storage_connection_string"),
@@ -32,6 +33,12 @@ def environment(settings: Settings, folder: Path) -> dict[str, str]:
 def runner_folder() -> Path | None:
     """None unless this process is a submitted driver, or was started by one."""
     return Path(json.loads(os.environ[VARIABLE])["folder"]) if VARIABLE in os.environ else None
+
+
+def file_variables() -> dict[str, str]:
+    """Those of the submitter's `env_file`."""
+    file = folder / VARIABLES_FILE if (folder := runner_folder()) else None
+    return json.loads(file.read_bytes()) if file and file.exists() else {}
 
 
 def check_settings(settings: Settings) -> None:

@@ -13,7 +13,7 @@ from uv import find_uv_bin
 VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 INTERPRETER = os.path.realpath(sys.executable)
 # A node's PATH has only these, so nothing that it runs can reach for the machine's own pip or Python.
-TOOLS = "sh id mkdir mktemp rm mv ln cp cat sed find tail env true sleep flock chmod"
+TOOLS = "sh id mkdir mktemp rm mv ln cp cat sed find tail env true sleep flock chmod gzip sha256sum printf"
 # Builds a wheel from a project's modules, and needs nothing from an index to do so.
 BACKEND = """
 import glob, os, zipfile

@@ -166,18 +166,21 @@ def test_a_project_that_depends_on_this_package_gets_the_drivers_copy(start):
 
 
 @slow
-def test_a_changed_module_does_not_download_the_requirements_again(start, nodes):
-    requirements = [wheel(".", "large")]
+def test_changed_code_installs_no_package_again(start, nodes):
+    requirements = [wheel(".", "large"), project("app")]
     tars = []
     for value in "12":
+        write(f"app/{value}.txt")
         driver = start(requirements=requirements, modules=write("helper.py", f"print({value})"))
         assert printed(driver.container(), python("import large, helper")) == value
+        assert f"{value}.txt" in printed(driver.container(), python("import project; print(project.SAW)"))
         driver.finish()
         tars.append(
             {(tar, tar.stat().st_mtime_ns) for tar in nodes.emulator.root.rglob("parcel-*/content/tar")}
         )
 
-    assert len(tars[1] - tars[0]) == 1
+    assert len(tars[1] - tars[0]) == 2
+    assert nodes.builds() == 2  # The shim's and the user's.
 
 
 def test_modules_work_with_the_drivers_own_interpreter_and_nothing_is_uploaded(start, nodes):
@@ -273,19 +276,22 @@ def test_a_signal_reaches_a_program_whose_end_is_reported(start, nodes):
 
 
 @slow
-@pytest.mark.parametrize("source", ["pip", "curl"])
-def test_a_node_without_uv_fetches_it_once(start, nodes, tmp_path, source):
+@pytest.mark.parametrize("tool", ["curl", "wget", "python3"])
+def test_a_node_without_uv_gets_it_from_storage_once(start, nodes, tool):
     (nodes.bin / "uv").unlink()
-    deliver = f'echo >>{tmp_path}/fetches; mkdir -p $into; ln -s "{find_uv_bin()}" $into/uv'
-    if source == "pip":
-        program(nodes.bin / "python3", f'[ "$3" = --version ] || {{ into=$9/bin; {deliver}; }}')
-    else:
-        installer = write(tmp_path / "install.sh", f"into=$UV_UNMANAGED_INSTALL; {deliver}")
-        program(nodes.bin / "curl", f'cp {installer} "$7"')
+    real = INTERPRETER if tool == "python3" else shutil.which(tool) or pytest.skip(f"needs {tool}")
+    (nodes.bin / tool).symlink_to(real)
 
     start(bootstrap=True).containers(2)
 
-    assert (tmp_path / "fetches").read_text() == "\n"
+    [fetched] = nodes.emulator.root.rglob("uv-" + "?" * 64)
+    assert fetched.read_bytes() == Path(find_uv_bin()).read_bytes()
+    assert (
+        sum(
+            fetched.name[3:] in each["path"] and each["method"] == "GET" for each in nodes.emulator.requests()
+        )
+        == 1
+    )
 
 
 @slow
@@ -294,22 +300,27 @@ def test_a_node_that_lacks_uv_or_python_says_what_to_do(start, nodes):
     (nodes.bin / f"python{VERSION}").unlink()
     assert f"no Python {VERSION}" in failure(start(bootstrap=True))
     (nodes.bin / "uv").unlink()
-    assert "neither curl nor wget" in failure(start(bootstrap=True))
+    assert "none of curl, wget and python3" in failure(start(bootstrap=True))
+    program(nodes.bin / "curl", 'for last; do :; done; echo forged >"$last"')
+    assert "wrong checksum" in failure(start(bootstrap=True))
 
 
 @slow
-def test_a_node_without_python_gets_it_from_uv(start, nodes):
+def test_a_node_without_python_gets_it_once_from_the_mirror(start, nodes, tmp_path):
     (nodes.bin / f"python{VERSION}").unlink()
     program(
         nodes.bin / "uv",
         f"""case "$1 $2" in
-        "python install") mkdir -p "$UV_PYTHON_INSTALL_DIR" ;;
+        "python install") mkdir -p "$UV_PYTHON_INSTALL_DIR"; echo $UV_PYTHON_INSTALL_MIRROR >>{tmp_path}/asked ;;
         "python find") [ -d "$UV_PYTHON_INSTALL_DIR" ] && echo "{INTERPRETER}" ;;
         *) exec "{find_uv_bin()}" "$@" ;;
         esac""",
     )
 
-    assert VERSION in printed(start(bootstrap=True).container(), ["python", "-V"])
+    containers = start(bootstrap=True, python_mirror="http://127.0.0.1:9/builds").containers(3)
+
+    assert VERSION in printed(containers[0], ["python", "-V"])
+    assert (tmp_path / "asked").read_text() == "http://127.0.0.1:9/builds\n"
 
 
 SUBMITTED = """
@@ -348,9 +359,9 @@ def test_a_submitted_driver_gives_its_containers_the_environment_that_it_has(nod
 
 @slow
 def test_a_pin_that_would_break_a_submitted_driver_is_refused_in_the_installers_words(nodes):
-    status, _ = submitted(nodes, requirements=wheel(".", "protobuf", "3"))
-
-    assert re.search(r"(?s)protobuf.*shares its environment", status.message)
+    with pytest.raises(SettingsError, match=r"(?s)protobuf.*shares its environment"):
+        submitted(nodes, requirements=wheel(".", "protobuf", "3"))
+    assert nodes.emulator.jobs() == []
 
 
 @pytest.mark.parametrize(

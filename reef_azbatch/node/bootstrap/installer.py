@@ -1,7 +1,9 @@
 """Runs uv, with the node's own choice of package index."""
 
 import os
+import re
 import subprocess
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from reef_azbatch.node.bootstrap.cache import InstallerFailed
@@ -21,45 +23,49 @@ _FROM_PIP = {
 }
 
 
+# For pinned versions, which the driver has checked against the rule for the order of indexes.
+EITHER_INDEX = ("--index-strategy", "unsafe-first-match")
+
+
+def uv_variables(inherited: Mapping[str, str], index_url: str | None) -> dict[str, str]:
+    from_pip = {
+        ours: separator.join(inherited[theirs].split())
+        for theirs, (ours, separator) in _FROM_PIP.items()
+        if inherited.get(theirs)
+    }
+    chosen = dict.fromkeys(_DEFAULT_INDEX, index_url) | {"PIP_NO_INDEX": ""} if index_url else {}
+    return {**from_pip, **inherited, **chosen, "NO_COLOR": "1"}
+
+
+def for_requirements(variables: Mapping[str, str], lines: Iterable[str]) -> tuple[dict[str, str], list[str]]:
+    """uv's environment and options. An index that the lines name wins over any other, as with pip."""
+    own_index = any(line.startswith("--index-url") for line in lines)
+    no_index = variables.get("PIP_NO_INDEX", "").lower() in ("1", "true", "yes", "on")
+    kept = {name: value for name, value in variables.items() if not (own_index and name in _DEFAULT_INDEX)}
+    return kept, ["--no-index"] * no_index
+
+
 class Installer:
-    def __init__(self, cache_root: Path, lock: int) -> None:
+    def __init__(self, cache_root: Path, lock: int, index_url: str | None) -> None:
         self._lock = lock
         self._own_cache = str(cache_root / "downloads")
         found = subprocess.run(["/bin/sh", START_SCRIPT, "uv"], capture_output=True, check=False)
         if found.returncode:
-            raise InstallerFailed(_excerpt(found.stderr))
+            raise InstallerFailed(excerpt(found.stderr))
         self._uv = os.path.abspath(os.fsdecode(found.stdout))
-        # A package's build has no business with the task's tokens and links.
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("REEF_SHIM_", "REEF_GATEWAY_", "REEF_BOOTSTRAP_", "REEF_AZBATCH_"))
-            and name not in ("PYTHONPATH", "PYTHONHOME", "AZURE_BATCH_ACCESS_KEY")
-            and name != "AZURE_STORAGE_CONNECTION_STRING"
-        }
-        from_pip = {
-            ours: separator.join(inherited[theirs].split())
-            for theirs, (ours, separator) in _FROM_PIP.items()
-            if inherited.get(theirs)
-        }
-        self._environment = {"UV_CACHE_DIR": self._own_cache, **from_pip, **inherited, "NO_COLOR": "1"}
+        self._environment = {"UV_CACHE_DIR": self._own_cache, **uv_variables(for_builds(), index_url)}
 
     def create(self, folder: Path, python: str) -> None:
         arguments = ["venv", "--no-project", "--python", python, str(folder)]
         self._run(arguments, folder.parent, self._environment, "uv could not make an environment.")
 
     def install(
-        self, python: Path, arguments: list[str], folder: Path, failure: str, *, own_index: bool = False
+        self, python: Path, arguments: list[str], folder: Path, failure: str, lines: Iterable[str] = ()
     ) -> None:
-        """With `own_index`, the index that the requirements name wins over the node's, as with pip."""
-        environment = {
-            name: value
-            for name, value in self._environment.items()
-            if not (own_index and name in _DEFAULT_INDEX)
-        }
-        if environment.get("PIP_NO_INDEX", "").lower() in ("1", "true", "yes", "on"):
-            arguments = ["--no-index", *arguments]
-        self._run(["pip", "install", "--python", str(python), *arguments], folder, environment, failure)
+        environment, options = for_requirements(self._environment, lines)
+        self._run(
+            ["pip", "install", "--python", str(python), *options, *arguments], folder, environment, failure
+        )
 
     def forget_downloads(self) -> None:
         """Environments keep their own links to the files. If another uv is busy, this waits for next time."""
@@ -82,13 +88,25 @@ class Installer:
             check=False,
         )
         if run.returncode:
-            text = _excerpt(run.stdout) or f"uv ended with code {run.returncode}. The node may lack memory."
+            text = excerpt(run.stdout) or f"uv ended with code {run.returncode}. The node may lack memory."
             raise InstallerFailed(f"{text}\n{failure}")
 
 
-def _excerpt(output: bytes) -> str:
+def for_builds() -> dict[str, str]:
+    """A package's build has no business with the task's tokens and links."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("REEF_SHIM_", "REEF_GATEWAY_", "REEF_BOOTSTRAP_", "REEF_AZBATCH_"))
+        and name not in ("PYTHONPATH", "PYTHONHOME", "AZURE_BATCH_ACCESS_KEY")
+        and name != "AZURE_STORAGE_CONNECTION_STRING"
+    }
+
+
+def excerpt(output: bytes) -> str:
     """uv names the package first and the cause last, with perhaps a compiler's pages between."""
-    text = redact(output.decode(errors="replace")).strip().encode()
+    said = re.sub(r"use `--index-strategy.*", "pin the version with ==.", output.decode(errors="replace"))
+    text = redact(said).strip().encode()
     if len(text) > _EXCERPT_BYTES:
         text = text[: _EXCERPT_BYTES // 4] + b"\n[...]\n" + text[-_EXCERPT_BYTES * 3 // 4 :]
     return text.decode(errors="ignore")

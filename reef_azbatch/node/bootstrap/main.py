@@ -7,13 +7,20 @@ import os
 import shutil
 import sys
 import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from reef_azbatch.node.bootstrap.cache import Cache
 from reef_azbatch.node.bootstrap.plan import (
+    CONDA_FILE,
     CONSTRAINTS_FILE,
+    METADATA_FOLDER,
+    PROGRAMS_FOLDER,
     REQUIREMENTS_FILE,
+    RESOLVED_FILE,
+    USER_PATH,
     USER_PYTHON,
     BootstrapVariable,
     EncryptedFiles,
@@ -24,7 +31,11 @@ from reef_azbatch.node.bootstrap.plan import (
 from reef_azbatch.node.system.messages import Explained
 from reef_azbatch.protocol.contract import ShimExit
 
-ENVIRONMENT, DOWNLOAD = "env", "parcel"  # The kinds of cache entry, as their folders are named.
+if TYPE_CHECKING:
+    from reef_azbatch.node.bootstrap.installer import Installer
+
+# The kinds of cache entry, as their folders are named.
+ENVIRONMENT, DOWNLOAD, CODE, PROJECTS, CONDA = "env", "parcel", "code", "projects", "programs"
 _RETRY_SECONDS = 35.0
 _OURS_FAILED = (
     "The node could not install what reef-azbatch needs. Check that it can reach a package index, or use "
@@ -32,8 +43,6 @@ _OURS_FAILED = (
 )
 _THEIRS_FAILED = "The node could not install the job's requirements. Correct the setting requirements."
 _WITH_LIMITS = " A submitted driver shares its environment with reef-azbatch's own dependencies."
-# After the standard library but ahead of site-packages, which is last on the path when this is read.
-_MODULES_FIRST = "import sys; sys.path.insert(-1, sys.prefix + '/modules')\n"
 
 
 def main() -> None:
@@ -47,7 +56,7 @@ def main() -> None:
             environments = Environments(plan, cache, pins)
             python = str(environments.python(plan.own))
             if plan.user:
-                variables[USER_PYTHON] = str(environments.python(plan.user))
+                variables |= environments.for_user(plan.user)
             # Isolated, so that neither PYTHONPATH nor the working folder can stand in for our packages.
             os.execve(python, [python, "-I", "-m", plan.module], variables)
     except Explained as error:
@@ -65,19 +74,51 @@ class Environments:
         self._base = os.path.realpath(sys.executable)
 
     def python(self, recipe: Recipe) -> Path:
-        """The interpreter of an environment that stays for as long as the pins do."""
-        key = hashlib.sha256(repr((recipe, self._base, sys.version, self._plan.image)).encode()).hexdigest()
-        folder = self._pins.enter_context(self._cache.use(ENVIRONMENT, key, partial(self._build, recipe)))
-        return folder / "bin/python"
+        return self._entry(ENVIRONMENT, recipe, partial(self._build, recipe)) / "bin/python"
 
-    def _build(self, recipe: Recipe, folder: Path, lock: int) -> None:
+    def for_user(self, recipe: Recipe) -> dict[str, str]:
+        """The variables that lead to the user's interpreter, code and programs."""
+        layers, python = self._plan.layers, self.python(recipe)
+        variables, folders, programs = {USER_PYTHON: str(python)}, [], []
+        for blob in filter(None, (layers.modules, layers.projects, layers.code)):
+            if blob is layers.projects:
+                build = partial(self._build_projects, recipe, blob, python)
+                folders.append(built := self._entry(PROJECTS, (recipe, blob), build) / "site-packages")
+                programs.append(built / "bin")
+            else:
+                code = self._entry(CODE, blob, partial(self._unpack_code, blob))
+                folders += [code, code / METADATA_FOLDER]
+                programs.append(code / PROGRAMS_FOLDER)
+        if layers.conda:
+            conda = self._entry(CONDA, layers.conda, partial(self._install_conda, layers.conda))
+            variables |= json.loads((conda / "variables.json").read_text(encoding="utf-8"))
+            programs.append(conda / "prefix/bin")
+        path = [*map(str, filter(Path.exists, programs)), os.environ.get("PATH") or os.defpath]
+        found = os.pathsep.join(map(str, filter(Path.exists, folders)))
+        return variables | {"PATH": os.pathsep.join(path), USER_PATH: found}
+
+    def _entry(self, kind: str, source: object, fill: Callable[[Path, int], None]) -> Path:
+        """A folder of the cache, which stays for as long as the pins do."""
+        key = hashlib.sha256(repr((source, self._base, sys.version, self._plan.image)).encode()).hexdigest()
+        return self._pins.enter_context(self._cache.use(kind, key, fill))
+
+    def _installer(self, kind: str, lock: int) -> "Installer":
         # Imported late, so that a task with nothing to build starts sooner.
         from reef_azbatch.node.bootstrap.installer import Installer
 
-        installer = Installer(self._cache.root, lock)
+        index = self._plan.index
+        installer = Installer(self._cache.root, lock, self._unseal(index)["url"] if index else None)
         self._cache.trim(DOWNLOAD)
-        if self._cache.trim(ENVIRONMENT):
+        if self._cache.trim(kind):
             installer.forget_downloads()
+        return installer
+
+    def _build(self, recipe: Recipe, folder: Path, lock: int) -> None:
+        from importlib import resources
+
+        from reef_azbatch.node.bootstrap.installer import EITHER_INDEX
+
+        installer = self._installer(ENVIRONMENT, lock)
         installer.create(folder, self._base)
         python, sources = folder / "bin/python", folder / "sources"
         install = partial(installer.install, python)
@@ -86,31 +127,68 @@ class Environments:
         # First, so that a project which depends on this package does not look for it on an index.
         install(["--no-deps", *os.listdir(sources / "package")], sources / "package", _OURS_FAILED)
         if recipe.pins:
-            install(recipe.pins, sources, _OURS_FAILED)
+            install([*EITHER_INDEX, *recipe.pins], sources, _OURS_FAILED)
         if recipe.requirements:
-            theirs = sources / "requirements"
-            theirs.mkdir()
-            self._unpack(recipe.requirements, theirs)
-            if recipe.lines:
-                self._unseal(recipe.lines, theirs)
-            with (theirs / CONSTRAINTS_FILE).open("a", encoding="utf-8") as constraints:
-                constraints.writelines(f"{limit}\n" for limit in recipe.limits)
-            lines = (theirs / REQUIREMENTS_FILE).read_text(encoding="utf-8").splitlines()
-            install(
-                ["--no-editable", "-r", REQUIREMENTS_FILE, "-c", CONSTRAINTS_FILE],
-                theirs,
-                _THEIRS_FAILED + (_WITH_LIMITS if recipe.limits else ""),
-                own_index=any(line.startswith("--index-url") for line in lines),
-            )
-        if recipe.modules:
-            self._unpack(recipe.modules, folder / "modules")
-            (next(folder.glob("lib/*/site-packages")) / "_reef_modules.pth").write_text(_MODULES_FIRST)
+            lines = self._unpack_requirements(recipe, theirs := sources / "requirements")
+            arguments, failure = ["--no-deps", *EITHER_INDEX], _THEIRS_FAILED
+            if not (theirs / RESOLVED_FILE).exists():
+                with (theirs / CONSTRAINTS_FILE).open("a", encoding="utf-8") as constraints:
+                    constraints.writelines(f"{limit}\n" for limit in recipe.limits)
+                arguments, failure = ["-c", CONSTRAINTS_FILE], failure + _WITH_LIMITS * bool(recipe.limits)
+            install(["--no-editable", "-r", REQUIREMENTS_FILE, *arguments], theirs, failure, lines)
+        if recipe is self._plan.user:
+            packages = next(folder.glob("lib/*/site-packages"))
+            explainer = resources.files(__package__).joinpath("left_out.py").read_bytes()
+            (packages / "_reef_left_out.py").write_bytes(explainer)
+            (packages / "_reef_left_out.pth").write_text("import _reef_left_out\n")
         shutil.rmtree(sources, ignore_errors=True)
 
-    def _unseal(self, sealed: EncryptedFiles, into: Path) -> None:
-        download(self._plan.links[sealed.blob], sealed.blob, file := into.with_name("sealed"))
-        for name, text in json.loads(apply_key(sealed.key, file.read_bytes())).items():
+    def _build_projects(self, recipe: Recipe, blob: str, python: Path, folder: Path, lock: int) -> None:
+        installer, sources = self._installer(PROJECTS, lock), folder / "sources"
+        options = [line for line in self._unpack_requirements(recipe, sources) if line.startswith("-")]
+        self._unpack(blob, sources)
+        places = [f"./{place}" for place in (sources / RESOLVED_FILE).read_text(encoding="utf-8").split()]
+        (sources / REQUIREMENTS_FILE).write_text("\n".join([*options, *places]), encoding="utf-8")
+        arguments = [
+            "--no-deps",
+            "--no-sources",
+            "--target",
+            str(folder / "site-packages"),
+            "-r",
+            REQUIREMENTS_FILE,
+        ]
+        installer.install(python, arguments, sources, _THEIRS_FAILED, options)
+        shutil.rmtree(sources, ignore_errors=True)
+
+    def _unpack_code(self, blob: str, folder: Path, _lock: int) -> None:
+        self._cache.trim(CODE)
+        self._cache.trim(DOWNLOAD)
+        self._unpack(blob, folder)
+        for program in folder.glob(f"{PROGRAMS_FOLDER}/*"):
+            program.chmod(0o755)
+
+    def _install_conda(self, sealed: EncryptedFiles, folder: Path, lock: int) -> None:
+        from reef_azbatch.node.bootstrap import micromamba
+        from reef_azbatch.node.bootstrap.installer import for_builds
+
+        self._cache.trim(CONDA)
+        text = self._unseal(sealed)[CONDA_FILE]
+        variables = micromamba.install(text, self._cache.root, folder / "prefix", for_builds(), lock)
+        (folder / "variables.json").write_text(json.dumps(variables), encoding="utf-8")
+
+    def _unpack_requirements(self, recipe: Recipe, into: Path) -> list[str]:
+        assert recipe.requirements
+        into.mkdir(parents=True)
+        self._unpack(recipe.requirements, into)
+        for name, text in (self._unseal(recipe.lines) if recipe.lines else {}).items():
             (into / name).write_text(text, encoding="utf-8")
+        return (into / REQUIREMENTS_FILE).read_text(encoding="utf-8").splitlines()
+
+    def _unseal(self, sealed: EncryptedFiles) -> dict[str, str]:
+        download(self._plan.links[sealed.blob], sealed.blob, file := Path("reef-sealed"))
+        texts: dict[str, str] = json.loads(apply_key(sealed.key, file.read_bytes()))
+        file.unlink()
+        return texts
 
     def _unpack(self, blob: str, into: Path) -> None:
         from reef_azbatch.protocol import archive

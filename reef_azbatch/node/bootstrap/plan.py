@@ -8,8 +8,13 @@ from typing import Any
 START_SCRIPT, BUILDER = "reef-bootstrap.sh", "reef-bootstrap.pyz"
 # In a blob of requirements.
 REQUIREMENTS_FILE, CONSTRAINTS_FILE = "requirements.txt", "constraints.txt"
+# Beside them, if the driver has chosen every version. It lists the projects that are installed apart.
+RESOLVED_FILE = "resolved.txt"
+CONDA_FILE = "conda.json"
+# In a blob of code: why modules were left out, the commands of copied packages, and those packages' records.
+LEFT_OUT_FILE, PROGRAMS_FOLDER, METADATA_FOLDER = ".reef-left-out", ".reef-programs", ".reef-packages"
 USER_PYTHON = "REEF_USER_PYTHON"  # The interpreter of the user's environment.
-USER_PATH = "REEF_USER_PATH"  # Where no environment is built, the folder of the user's modules.
+USER_PATH = "REEF_USER_PATH"  # The folders of the user's own code.
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,11 @@ class EncryptedFiles:
 
 
 def read_sealed(values: dict[str, Any]) -> dict[str, Any]:
-    """A hook for `json.loads` that restores the field `lines`."""
-    return values | {"lines": EncryptedFiles(**values["lines"])} if values.get("lines") else values
+    """A hook for `json.loads` that restores the fields that are encrypted, and the layers."""
+    sealed = {
+        name: EncryptedFiles(**values[name]) for name in ("lines", "index", "conda") if values.get(name)
+    }
+    return values | sealed | ({"layers": Layers(**values["layers"])} if "layers" in values else {})
 
 
 def apply_key(key: str, data: bytes) -> bytes:
@@ -41,6 +49,8 @@ class BootstrapVariable:
     PLAN = PREFIX + "PLAN"
     VERSION = PREFIX + "VERSION"  # Of Python, such as 3.12.
     INTERPRETER = PREFIX + "INTERPRETER"  # The one to build on, if the settings name it.
+    MIRROR = PREFIX + "MIRROR"  # Of Python's builds.
+    UV = PREFIX + "UV"  # The SHA-256 of the compressed program, and its link.
 
 
 @dataclass(frozen=True)
@@ -51,13 +61,17 @@ class Recipe:
     pins: list[str]
     limits: list[str] = field(default_factory=list)  # What the user's requirements must stay within.
     requirements: str | None = None  # A blob.
-    modules: str | None = None  # A blob.
     lines: EncryptedFiles | None = None  # The two files of requirements, if they may hold a password.
 
-    @property
-    def blobs(self) -> list[str]:
-        sealed = self.lines.blob if self.lines else None
-        return [blob for blob in (self.package, self.requirements, self.modules, sealed) if blob]
+
+@dataclass(frozen=True)
+class Layers:
+    """Blobs that are kept apart from the user's environment, so that a change reinstalls nothing."""
+
+    modules: str | None = None
+    projects: str | None = None  # To be built.
+    code: str | None = None
+    conda: EncryptedFiles | None = None
 
 
 @dataclass(frozen=True)
@@ -65,8 +79,21 @@ class Plan:
     module: str
     own: Recipe
     user: Recipe | None
+    layers: Layers
+    index: EncryptedFiles | None
     image: str | None  # Docker images share a node's folders, but cannot share what was built in them.
     links: dict[str, str] = field(repr=False)  # By blob.
+
+    @property
+    def blobs(self) -> list[str]:
+        recipe, layers = self.user or self.own, self.layers
+        sealed = [each.blob for each in (recipe.lines, layers.conda, self.index) if each]
+        return [
+            *filter(
+                None, (recipe.package, recipe.requirements, layers.modules, layers.projects, layers.code)
+            ),
+            *sealed,
+        ]
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

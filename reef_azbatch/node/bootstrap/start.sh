@@ -2,8 +2,8 @@
 # The first thing that a task runs. Finds or fetches the driver's version of Python, and hands over to the
 # builder. With the argument "uv", finds or fetches uv and prints its path instead.
 
-UV_VERSION=0.14.0
 version=$REEF_BOOTSTRAP_VERSION
+uv_sha256=${REEF_BOOTSTRAP_UV%% *}
 # For each user, since one must not run what another can write.
 cache=$AZ_BATCH_NODE_SHARED_DIR/reef-azbatch-environments-v1-$(id -u)
 NO_INTERNET="If nodes have no internet, use a docker_image that has everything, with bootstrap = false."
@@ -17,21 +17,27 @@ has() {
     command -v "$1" >/dev/null 2>&1
 }
 
-uv_from_pip() {
-    python3 -m pip --version >/dev/null 2>&1 &&
-        python3 -m pip install --quiet --no-input --only-binary :all: --target "$1" "uv==$UV_VERSION"
+# The link goes through a pipe, since any user of the node can read command lines.
+download() {
+    if has curl; then
+        printf 'url = "%s"\n' "$1" | curl -q -gfsS -K - --connect-timeout 20 --speed-time 60 --retry 4 -o "$2"
+    elif has wget; then
+        printf '%s\n' "$1" | wget -q -i - -T 60 -t 5 -O "$2"
+    elif has python3 || has "python$version"; then
+        printf %s "$1" | "$(command -v python3 || command -v "python$version")" -I -c 'import sys, urllib.request as web
+open(sys.argv[1], "wb").write(web.urlopen(sys.stdin.read(), timeout=60).read())' "$2"
+    else
+        echo "The node has none of curl, wget and python3."
+        false
+    fi
 }
 
-uv_from_installer() {
-    installer=https://astral.sh/uv/$UV_VERSION/install.sh
-    if has curl; then
-        curl -fsSL --connect-timeout 20 --retry 2 -o "$1/install.sh" "$installer"
-    elif has wget; then
-        wget -nv -T 20 -t 3 -O "$1/install.sh" "$installer"
-    else
-        echo "The node has neither curl nor wget."
-        false
-    fi && UV_UNMANAGED_INSTALL=$1/bin sh "$1/install.sh"
+uv_from_storage() {
+    [ -n "$uv_sha256" ] || { echo "The driver sent none." && false; } || return
+    download "${REEF_BOOTSTRAP_UV#* }" "$1/uv.gz" || return
+    sum=$(if has sha256sum; then sha256sum; else shasum -a 256; fi <"$1/uv.gz")
+    [ "${sum%% *}" = "$uv_sha256" ] || { echo "It came with the wrong checksum." && false; } || return
+    gzip -d "$1/uv.gz" && chmod 755 "$1/uv"
 }
 
 # Runs in a subshell, so that its lock ends with it.
@@ -46,9 +52,9 @@ fetch_uv() (
     if [ -z "$(find "$cache/uv.failed" -newer reef-began 2>/dev/null)" ]; then
         partial=$(mktemp -d "$cache/uv.partial.XXXXXX") || exit 1
         trap 'rm -rf "$partial"' EXIT
-        { uv_from_pip "$partial" || uv_from_installer "$partial"; } >"$partial/log" 2>&1 &&
-            mv -f "$partial/bin/uv" "$uv" 2>>"$partial/log" && exit 0
-        sed 's|://[^/ ]*@|://***@|g' "$partial/log" >"$cache/uv.failed"
+        uv_from_storage "$partial" >"$partial/log" 2>&1 &&
+            mv -f "$partial/uv" "$uv" 2>>"$partial/log" && exit 0
+        sed 's|sig=[^& ]*|***|g' "$partial/log" >"$cache/uv.failed"
     fi
     cat "$cache/uv.failed" >&2
     exit 1
@@ -56,9 +62,9 @@ fetch_uv() (
 
 find_uv() {
     uv=$(command -v uv) && return
-    uv=$cache/uv-$UV_VERSION
+    uv=$cache/uv-$uv_sha256
     [ -x "$uv" ] || fetch_uv ||
-        fail "The node has no uv, and could not fetch it. Install it with the setting start_task. $NO_INTERNET"
+        fail "The node has no uv, and could not fetch it from storage. Install it with the setting start_task."
 }
 
 is_right_python() {
@@ -78,10 +84,14 @@ find_python() {
     if ! python=$("$uv" python find --system --no-project "$version" 2>/dev/null); then
         python=$(
             export UV_PYTHON_INSTALL_DIR="${UV_PYTHON_INSTALL_DIR:-$cache/pythons}"
+            exec 9>>"$cache/python.lock"
+            ! has flock || flock 9
+            "$uv" python find --system --no-project "$version" 2>/dev/null && exit
+            [ -z "$REEF_BOOTSTRAP_MIRROR" ] || export UV_PYTHON_INSTALL_MIRROR="$REEF_BOOTSTRAP_MIRROR"
             "$uv" python install --quiet --no-bin "$version" >&2 &&
                 "$uv" python find --system --no-project "$version"
         ) || fail "The node has no Python $version, as the driver has, and uv could not fetch it." \
-            "Install it with the setting start_task. $NO_INTERNET"
+            "Set python_mirror, or install it with the setting start_task. $NO_INTERNET"
     fi
     ln -sf "$python" "$cache/python$version" 2>/dev/null
 }

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import linecache
+import os
 import pickle
 import queue
 import sys
@@ -60,9 +61,9 @@ class DriverFinder:
             each for each in sys.meta_path if each not in (self, self._last) and hasattr(each, "find_spec")
         )
         local = next(filter(None, (finder.find_spec(fullname, path, target) for finder in others)), None)
-        return self.fetch(fullname, local) or local
+        return self.fetch(fullname, local, path) or local
 
-    def fetch(self, name: str, local: ModuleSpec | None) -> ModuleSpec | None:
+    def fetch(self, name: str, local: ModuleSpec | None, path: Sequence[str] | None) -> ModuleSpec | None:
         """The driver's module, unless the node's own serves, as one that has its data files beside it."""
         number, wanted = self._modules.versions.get(name, (0, b""))
         if (held := _hash_of(local)) and held == wanted:
@@ -76,6 +77,9 @@ class DriverFinder:
             return None
         if local and held and "site-packages" not in str(local.origin):
             origin = local.origin  # An earlier copy of the same module, which was shipped with its data.
+        elif origin and path and not os.path.exists(origin):  # A new module, in a package that was shipped.
+            last = name.rpartition(".")[2]
+            origin = os.path.join(path[0], f"{last}/__init__.py" if is_package else f"{last}.py")
         loader: Any = self
         spec = ModuleSpec(name, loader, origin=origin, loader_state=source, is_package=is_package)
         spec.has_location = origin is not None
@@ -95,6 +99,15 @@ class DriverFinder:
         if not answer[1]:
             self._absent.add(name)
         return answer[1]
+
+    def get_resource_reader(self, name: str) -> Any:
+        from importlib.machinery import SourceFileLoader
+
+        return SourceFileLoader(name, _shipped(sys.modules[name].__file__ or "")).get_resource_reader(name)
+
+    def get_data(self, path: str) -> bytes:
+        with open(_shipped(path), "rb") as file:
+            return file.read()
 
     def create_module(self, spec: ModuleSpec) -> None:
         """An ordinary module will do."""
@@ -116,7 +129,16 @@ class _FallbackFinder:
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        return self._finder.fetch(fullname, None)
+        return self._finder.fetch(fullname, None, path)
+
+
+def _shipped(path: str) -> str:
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        raise FileNotFoundError(
+            f"Only the source of the package {os.path.basename(folder)} is on this node, and not its data. "
+            "Import it before the job starts, give the project a pyproject.toml, or name it in modules."
+        )
+    return path
 
 
 def _hash_of(spec: ModuleSpec | None) -> bytes:

@@ -3,11 +3,11 @@
 import dis
 import re
 import sys
-from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 from weakref import finalize
 
+from reef_azbatch.protocol.by_value import with_inner
 from reef_azbatch.work.snapshots.variables import ABSENT
 
 _GLOBAL_OPERATIONS = {
@@ -70,10 +70,3 @@ def _read(code: CodeType) -> Names:
         found += re.findall(r"(?<!\w)@(\w+)", text)
     imports = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
     return Names(tuple(dict.fromkeys(found)), tuple(dict.fromkeys(every)), tuple(imports), dynamic)
-
-
-def with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from with_inner(constant)

@@ -19,11 +19,11 @@ from enum import Enum
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from reef_azbatch.environment.own_modules import OwnModules
 from reef_azbatch.protocol import by_value
 from reef_azbatch.protocol.module_changes import INSIDE
 from reef_azbatch.protocol.values import PLAIN_TYPES
 from reef_azbatch.work.snapshots.code_names import names_in
-from reef_azbatch.work.snapshots.own_modules import OwnModules
 from reef_azbatch.work.snapshots.pickles import Catalogue, can_pickle
 from reef_azbatch.work.snapshots.places import Place
 from reef_azbatch.work.snapshots.reach import Block, Reach

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
+from reef_azbatch.environment.own_modules import OwnModules
 from reef_azbatch.protocol import by_value, values
 from reef_azbatch.protocol.calls import IMPORT, MAKE, PICKLE_PROTOCOL, Kind, Modules, Recipe
 from reef_azbatch.units import MIB
 from reef_azbatch.work.snapshots.holders import CachedFunction, Cell, Class, Function, Holder, Namespace
 from reef_azbatch.work.snapshots.module_state import ModuleState
-from reef_azbatch.work.snapshots.own_modules import OwnModules
 from reef_azbatch.work.snapshots.pickles import Chunk, Numbered, Pickled, Pickler
 from reef_azbatch.work.snapshots.variables import ABSENT, Comparison, Step, Variable, is_plain_builtin
 from reef_azbatch.work.snapshots.walk import Bindings, Walk, are_unchanged, bindings_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from reef_azbatch.driver.manager import ResourceManager
 from reef_azbatch.errors import BadInput
 from reef_azbatch.storage.folder_contents import FORMAT_FILE, SWEEP_FOLDER, SWEEP_LOCK, is_left_out
-from reef_azbatch.work.sweep.description import LOOSE, OWN_OUTPUT, Description
+from reef_azbatch.work.sweep.description import LOOSE, OWN_OUTPUT, PACKAGES, PROJECT, Description
 from reef_azbatch.work.sweep.items import ItemList
 from reef_azbatch.work.sweep.ledger import Ledger
 
@@ -41,8 +41,17 @@ def differences(old: Description, old_items: ItemList, new: Description, items: 
 def program_differences(old: Description, new: Description) -> Iterator[str]:
     """A sentence for each setting that would make the same command do something else."""
     if old.program is not None and new.program is not None:
-        for setting in sorted(old.program.keys() | new.program.keys()):
+        for setting in sorted(old.program.keys() & new.program.keys()):
             before, now = old.program.get(setting, {}), new.program.get(setting, {})
+            if setting in (PROJECT, PACKAGES):
+                before, now = (
+                    {name: each[name] for name in before.keys() & now.keys()} for each in (before, now)
+                )
+            if setting == PACKAGES:
+                yield from (
+                    f"{name} was {before[name]}, and is now {now[name]}." for name in changed(before, now)[:3]
+                )
+                continue
             # Logs, notes and output gather at the top of a project.
             names = [
                 name for name in _comparable(before, now) if name in before or not name.startswith(LOOSE)

@@ -7,8 +7,9 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from reef_azbatch.environment.local_files import module_members
+from reef_azbatch.environment.supplies import Supplies
 from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol import archive
 from reef_azbatch.protocol.redaction import CREDENTIAL, redact
@@ -20,6 +21,8 @@ from reef_azbatch.work.sweep.plan import Plan
 
 Program = dict[str, dict[str, str]]  # By setting, and then by name.
 
+# These are found, and not named. So only what both runs had can differ.
+PROJECT, PACKAGES = "the project", "packages"
 IMAGE_SETTINGS = ("docker_image", "application_packages")
 # In place of the checksum of a file that the map prints to.
 OWN_OUTPUT = ""
@@ -53,6 +56,10 @@ class Description:
     program: Program | None = None
     env: dict[str, str] | None = None  # The hash of each variable. None where not recorded.
     salt: str | None = None
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return (self.program or {}).get(PACKAGES, {})
 
 
 def describe(
@@ -96,12 +103,17 @@ def hash_variables(env: Mapping[str, str], salt: str) -> dict[str, str]:
     }
 
 
-def describe_program(settings: Settings, skip: Path) -> Program:
+def describe_program(settings: Settings, supplies: Supplies, skip: Path) -> Program:
     """`skip` is the results folder. Raises SettingsError for what could not be shipped."""
     if settings.inherits_environment:
         return {}
+    code: Iterable[Any] = supplies.code.items()
     return {
-        "modules": dict(_of_files(module_members(settings.modules, skip).items())),
+        "modules": dict(_of_files(supplies.modules.items())),
+        PROJECT: dict(_of_files(each for each in code if isinstance(each[1], Path))),
+        PACKAGES: dict(supplies.versions),
+        "apt": dict.fromkeys(settings.apt, "used"),
+        "conda": dict.fromkeys((Path(item).name for item in settings.conda), "used"),
         "requirements": _by_name(
             found for item in settings.requirements for found in _of_requirement(item, skip)
         ),

@@ -79,7 +79,7 @@ class _Driver:
         items = ItemList(self._home / ITEMS, self.ledger.count)
         settings = self._settings.replace(
             results_dir=self._home / "outputs",
-            modules=[str(path) for path in _children(inputs / launch.MODULES)],
+            modules=[*_children(inputs / launch.MODULES), *inputs.glob(launch.CODE)],
         )
         files: dict[str, StrPath] = {path.name: path for path in _children(inputs / launch.FILES)}
         files |= {name: secrets.signed(url) for name, url in record.urls.items()}

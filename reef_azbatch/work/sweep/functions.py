@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reef_azbatch.environment.local_files import Members
+from reef_azbatch.environment.needed_modules import NeededModules
 from reef_azbatch.errors import BadInput
 from reef_azbatch.protocol.by_value import Pickler, is_definition
 from reef_azbatch.protocol.calls import PICKLE_PROTOCOL
@@ -17,7 +18,6 @@ from reef_azbatch.work.snapshots.snapshots import Snapshots
 from reef_azbatch.work.sweep import launch
 from reef_azbatch.work.sweep.folder import ITEMS
 from reef_azbatch.work.sweep.items import ItemList
-from reef_azbatch.work.sweep.needed_modules import NeededModules
 
 
 class _NotingPickler(Pickler):
@@ -30,13 +30,14 @@ class _NotingPickler(Pickler):
         return super().reducer_override(value)
 
 
-def pack(fn: Callable[[Any], Any], inputs: Iterable[Any], folder: Path) -> tuple[ItemList, Members]:
+def pack(
+    fn: Callable[[Any], Any], inputs: Iterable[Any], folder: Path, needed: NeededModules
+) -> tuple[ItemList, Members]:
     """The items, which are short reprs of the inputs, and the files for the driver by their names there."""
     if not callable(fn):
         raise BadInput(f"fn must be a function of one argument, not {type(fn).__name__}.")
     if not isinstance(inputs, Iterable):
         raise BadInput(f"inputs must be a list or another iterable, not {type(inputs).__name__}.")
-    needed = NeededModules()
     definitions: dict[int, object] = {}
 
     def note(value: object) -> None:

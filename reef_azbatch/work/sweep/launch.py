@@ -1,13 +1,13 @@
 """Packs what a detached sweep's driver needs, so that no later round depends on this machine."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from reef_azbatch.environment.local_files import Members, module_members
-from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE
+from reef_azbatch.environment.local_files import Members
+from reef_azbatch.environment.supplies import Supplies
 from reef_azbatch.protocol.redaction import redact
 from reef_azbatch.settings import Settings
 from reef_azbatch.settings.parts import ACCOUNT_VARIABLES, variable_of
@@ -18,7 +18,7 @@ from reef_azbatch.work.sweep.secrets import Secrets
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # In the tar of inputs.
-FILES, EACH, MODULES, NEIGHBOURS = "files", "each", "modules", "neighbours"
+FILES, EACH, MODULES, NEIGHBOURS, CODE = "files", "each", "modules", "neighbours", "code"
 FUNCTION, ARGUMENTS = "function.pickle", "arguments.pickle"
 LEFT_BEHIND = "left-behind.txt"  # The names of the user's modules that were not sent.
 
@@ -32,6 +32,7 @@ _NOT_KEPT = {
     "advertise_address",
     "requirements",
     "modules",
+    "env_file",
 }
 _POOL = {"pool_id", "vm_size", "max_nodes", "spot", "pool_name", "subnet_id", "image", "start_task"}
 _POOL |= {"gateway_source", "node_cores", "node_memory", "node_gpus"}
@@ -84,33 +85,24 @@ def settings_to_keep(settings: Settings) -> dict[str, str]:
     return {name: variables[variable_of(name)] for name in names if variable_of(name) in variables}
 
 
-def secret_settings(settings: Settings) -> list[str]:
+def secret_settings(settings: Settings, supplies: Supplies) -> list[str]:
     """Those that are set and may hold a password. Scripts are among them, but only requirements with one."""
     names = [item.name for item in fields(settings) if not item.repr and item.name not in _NOT_KEPT]
     found = [name for name in names if getattr(settings, name)]
-    texts = [text.decode() for text in requirement_files(settings).values() if isinstance(text, bytes)]
+    texts = [text.decode() for text in supplies.packages.values() if isinstance(text, bytes)]
     return found + ["requirements"] * any(redact(text) != text for text in texts)
 
 
 def input_files(
-    settings: Settings, pieces: Sequence[Piece], each: Iterable[Item], extras: Members
-) -> Iterator[tuple[str, Path]]:
+    supplies: Supplies, pieces: Sequence[Piece], each: Iterable[Item], extras: Members
+) -> Iterator[tuple[str, Path | bytes]]:
     """Each by its name in the tar of inputs. `each` has the items that are files."""
     yield from ((f"{FILES}/{entry.name}", entry.source) for entry in local_entries(pieces))
     yield from ((f"{EACH}/{item.number}", Path(item.text)) for item in each)
-    modules = module_members(settings.modules, settings.results_dir)
-    yield from ((f"{MODULES}/{name}", source) for name, source in modules.items())
+    yield from ((f"{MODULES}/{name}", source) for name, source in supplies.modules.items())
     # A part of a package must not hide the whole, which the user has named.
-    named = {f"{NEIGHBOURS}/{name.partition('/')[0]}" for name in modules}
-    yield from ((name, path) for name, path in extras.items() if "/".join(name.split("/")[:2]) not in named)
-
-
-def requirement_files(settings: Settings) -> Mapping[str, Path | bytes]:
-    from reef_azbatch.environment.requirements import gather
-
-    return gather(settings.requirements, settings.results_dir) if settings.requirements else {}
-
-
-def requirements_in(folder: Path) -> tuple[str, ...]:
-    """The setting that stands for the `requirement_files`, once those are unpacked in `folder`."""
-    return str(folder / REQUIREMENTS_FILE), f'-c "{folder / CONSTRAINTS_FILE}"'
+    named = {f"{kind}/{name.partition('/')[0]}" for name in supplies.modules for kind in (NEIGHBOURS, CODE)}
+    found = {f"{CODE}/{name}": source for name, source in supplies.code.items()} | extras
+    yield from (
+        (name, source) for name, source in found.items() if "/".join(name.split("/")[:2]) not in named
+    )

@@ -6,13 +6,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from reef_azbatch import jobs
 from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.cloud.placement import Head, choose_placement
 from reef_azbatch.environment.local_files import Members
+from reef_azbatch.environment.needed_modules import NeededModules
+from reef_azbatch.environment.supplies import Purpose, Supplies, contents_of, python_files
 from reef_azbatch.errors import BadInput, ReefError
-from reef_azbatch.jobs.account import AccountClients, Connection, connect
-from reef_azbatch.jobs.submission import settings_for_node
+from reef_azbatch.jobs.account import AccountClients, Connection, connect, gather_supplies
+from reef_azbatch.jobs.submission import settings_for_node, submit_with
 from reef_azbatch.settings import Settings
 from reef_azbatch.storage.file_scan import Files, Remote, scan
 from reef_azbatch.work.sweep import launch
@@ -29,21 +30,29 @@ _DRIVER = "from reef_azbatch.work.sweep.detached_driver import main\n\nmain()\n"
 
 
 def start(
-    settings: Settings, plan: Plan, items: ItemList, files: Files, extras: Members, *, send_keys: bool
+    settings: Settings,
+    plan: Plan,
+    items: ItemList,
+    files: Files,
+    extras: Members,
+    needed: NeededModules | None,
+    *,
+    send_keys: bool,
 ) -> str:
     """Returns the new sweep's id. If it raises, nothing is left in storage."""
     id, skip = new_id(), settings.results_dir.resolve()
-    program = describe_program(settings, skip)
     pieces = scan(files, skip=skip)
-    description = describe(plan, items, pieces, id, program)
+    supplies = gather_supplies(settings, Purpose(plan.command, python_files(pieces), needed, for_driver=True))
+    description = describe(plan, items, pieces, id, describe_program(settings, supplies, skip))
     urls = {piece.name: piece.url for piece in pieces if isinstance(piece, Remote)}
     outputs_to = parse_blob_url(plan.outputs_to, "outputs_to") if plan.outputs_to else None
-    secrets, secret = Secrets.of(plan.env, [*urls.values(), outputs_to]), launch.secret_settings(settings)
+    secrets = Secrets.of(plan.env, [*urls.values(), outputs_to])
+    secret = launch.secret_settings(settings, supplies)
     record = Launch(
         asdict(replace(plan, env={}, outputs_to=str(outputs_to) if outputs_to else None)),
         {name: str(url) for name, url in urls.items()},
         {name: value for name, value in launch.settings_to_keep(settings).items() if name not in secret},
-        has_requirements=bool(settings.requirements) and "requirements" not in secret,
+        has_requirements=bool(supplies.packages) and "requirements" not in secret,
         variables=list(secrets.env),
         signed_urls=list(secrets.sas),
         secret_settings=secret,
@@ -56,9 +65,9 @@ def start(
         with items.path.open("rb") as listed:
             await store.upload(ITEMS, listed)
         try:
-            await store.pack(INPUTS, launch.input_files(settings, pieces, items if plan.each else (), extras))
+            await store.pack(INPUTS, launch.input_files(supplies, pieces, items if plan.each else (), extras))
             if record.has_requirements:
-                await store.pack(REQUIREMENTS, launch.requirement_files(settings).items())
+                await store.pack(REQUIREMENTS, supplies.packages.items())
         except OSError as error:
             raise BadInput(f"Cannot pack the sweep's files: {error}. Check them, and the disk.") from None
         await store.write(LAUNCH, record)
@@ -68,7 +77,7 @@ def start(
         store = Store(connection.account.blobs, id)
         try:
             connection.run(upload(store))
-            _submit(connection, id, 1, settings, None, send_keys, secrets)
+            _submit(connection, id, 1, settings, supplies, None, send_keys, secrets)
         except BaseException:
             with contextlib.suppress(ReefError):
                 connection.run(store.delete())
@@ -100,10 +109,12 @@ def resume(
         if has_results and earlier.salt:
             now = hash_variables(record.read_plan(secrets).env, earlier.salt)
             check_variables(earlier.env, now, may_change, f"of sweep {id}", "start another sweep")
-        settings = record.settings_with(given)
+        settings, supplies = record.settings_with(given), Supplies()
         if "requirements" in record.secret_settings:
             settings = settings.replace(requirements=given.requirements)
-            found = describe_program(settings, given.results_dir.resolve())["requirements"]
+            purpose = Purpose(record.plan.get("command"), for_driver=True, earlier=earlier.versions)
+            supplies = gather_supplies(settings.replace(project="off"), purpose)
+            found = describe_program(settings, supplies, given.results_dir.resolve())["requirements"]
             program = (earlier.program or {}) | {"requirements": found}
             if has_results and (
                 changes := list(program_differences(earlier, replace(earlier, program=program)))
@@ -123,8 +134,8 @@ def resume(
         if record.has_requirements:
             folder = Path(scratch, "requirements")
             connection.run(store.unpack(REQUIREMENTS, folder))
-            settings = settings.replace(requirements=launch.requirements_in(folder))
-        _submit(connection, id, number, settings, containers, send_keys, secrets)
+            supplies = Supplies(contents_of(folder))
+        _submit(connection, id, number, settings, supplies, containers, send_keys, secrets)
 
 
 async def _check_pool(account: AccountClients, plan: Plan, send_keys: bool) -> None:
@@ -142,6 +153,7 @@ def _submit(
     id: str,
     number: int,
     settings: Settings,
+    supplies: Supplies,
     containers: int | None,
     send_keys: bool,
     secrets: Secrets,
@@ -155,13 +167,10 @@ def _submit(
             # Its name tells, in the job's status, whose job it is.
             script = Path(scratch, f"{id}.py")
             script.write_text(_DRIVER)
-            job = jobs.submit(
-                script,
-                [id, number, containers or 0],
-                settings=settings.replace(modules=()),  # The driver finds them among the inputs.
-                env=secrets.variables(),
-                send_keys=send_keys,
-            )
+            # The driver finds the code among the inputs, and the variables among the secrets.
+            settings, packages = settings.replace(modules=(), env_file=None), Supplies(supplies.packages)
+            arguments = id, number, containers or 0
+            job = submit_with(packages, script, arguments, settings, (), secrets.variables(), send_keys)
     except BaseException:
         connection.run(store.discard(round.name))
         raise

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from reef_azbatch.cloud.blob_urls import parse_blob_url
 from reef_azbatch.driver.manager import MAX_CONTAINERS_PER_REQUEST, check_size
+from reef_azbatch.environment.env_file import with_env_file
+from reef_azbatch.environment.needed_modules import NeededModules
 from reef_azbatch.errors import BadInput
 from reef_azbatch.jobs import Job, State
 from reef_azbatch.jobs.account import AccountClients, connect, persistent_settings, run
@@ -86,13 +88,13 @@ class Sweep:
         settings = persistent_settings(settings, runs_work=True)
         plan = Plan(
             containers=_check_workers(max_workers),
-            env=check_env(env),
+            env=check_env(with_env_file(settings, env)),
             size=check_size(cores, memory, gpus),
             retries=parse_count(retries, "retries", least=0),
         )
         with tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
-            items, extras = functions.pack(fn, inputs, Path(scratch))
-            id = submissions.start(settings, plan, items, files or (), extras, send_keys=send_keys)
+            items, extras = functions.pack(fn, inputs, Path(scratch), needed := NeededModules())
+            id = submissions.start(settings, plan, items, files or (), extras, needed, send_keys=send_keys)
         return cls(id, settings)
 
     @classmethod
@@ -162,6 +164,7 @@ class Sweep:
         Raises:
             BadInput: The sweep is still running, or a secret is missing.
         """
+        env = with_env_file(self._settings, env)
         secrets = Secrets.of(check_env(env), [parse_blob_url(url, "A URL with a SAS") for url in sas if url])
         max_workers = _check_workers(max_workers)
         progress, last = self._require_stopped()

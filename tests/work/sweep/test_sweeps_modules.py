@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from reef_azbatch import Settings
+from reef_azbatch.environment.supplies import Purpose
+from reef_azbatch.jobs.account import gather_supplies
 from reef_azbatch.work.sweep import launch
 
 PROJECT = {
@@ -26,11 +28,12 @@ PROJECT = {
 PKG = "pkg/__init__.py pkg/listed.py pkg/near.py pkg/sub/leaf.py"
 SCRIPT = """
 import importlib, pathlib, a, only_script, shapes
+from reef_azbatch.environment.needed_modules import NeededModules
 from reef_azbatch.work.sweep.functions import pack
 {}
 def lazy(x):
     import broken
-files = pack({}, pathlib.Path("."))[1]
+files = pack({}, pathlib.Path("."), NeededModules())[1]
 print(*(name.removeprefix("neighbours/") for name in files if name.startswith("neighbours/")))
 """
 
@@ -127,7 +130,7 @@ def test_a_package_that_is_named_in_modules_is_not_hidden_by_a_part_of_it():
         Path(name).touch()
     extras = {f"neighbours/{name}": Path(name) for name in ("pkg/a.py", "c.py")}
 
-    files = launch.input_files(Settings(modules=["pkg"]), (), (), extras)
+    files = launch.input_files(gather_supplies(Settings(modules=["pkg"]), Purpose()), (), (), extras)
 
     assert [name for name, _ in files] == ["modules/pkg/a.py", "modules/pkg/b.py", "neighbours/c.py"]
 

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from reef_azbatch import BadInput, ReefError, Settings
+from reef_azbatch.environment.local_files import module_members
 from reef_azbatch.environment.requirements import gather
+from reef_azbatch.environment.supplies import Supplies
 from reef_azbatch.protocol import archive
 from reef_azbatch.storage import records
 from reef_azbatch.storage.file_scan import scan
@@ -250,7 +252,10 @@ def test_a_list_may_reach_its_limits_and_a_stored_one_pass_them():
 def begin(*, resume, command=("p",), items=("a", "b"), files=("data",), outputs=(), each=False, **settings):
     plan = Plan(command=list(command), outputs=list(outputs), each=each, size={})
     listed = ItemList.write(Path("list"), items)
-    program = describe_program(Settings.local(**settings), Path("out"))
+    chosen = Settings.local(**settings)
+    program = describe_program(
+        chosen, Supplies(modules=module_members(chosen.modules, Path("out"))), Path("out")
+    )
     description = describe(plan, listed, scan(files, skip=Path("out")), program=program)
     with ResultsFolder(Path("out")) as folder:
         return folder.begin(description, listed, resume=resume)

@@ -1,4 +1,4 @@
-"""Finds which of the user's own modules a pickled function and its inputs need. Nothing is imported.
+"""Finds which of the user's own modules a script or a pickled function needs. Nothing is imported.
 
 Import statements are certain. What is imported by name, or by a pickle that the code loads, is a guess.
 """
@@ -11,21 +11,23 @@ import itertools
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
-from importlib.machinery import PathFinder
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
 from reef_azbatch.environment.local_files import Members
+from reef_azbatch.environment.own_modules import (
+    SEARCHED_FIRST,
+    OwnModules,
+    find_source,
+    find_spec,
+    home_of_script,
+    is_also_installed,
+    modules_in,
+)
+from reef_azbatch.protocol.by_value import with_inner
 from reef_azbatch.storage.folder_contents import Walker
 from reef_azbatch.storage.git_ignore import GitIgnore
-from reef_azbatch.work.snapshots.code_names import with_inner
-from reef_azbatch.work.snapshots.own_modules import (
-    OwnModules,
-    beside_the_script,
-    find_source,
-    is_also_installed,
-)
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +45,13 @@ Aliases = Mapping[str, set[str]]  # What a global stands for: "get" may be {"imp
 
 
 class NeededModules:
-    def __init__(self) -> None:
+    """For another program than this one, `first` has the folders in which that would look first."""
 
+    def __init__(self, first: Sequence[str] = ()) -> None:
+        self._first = first or SEARCHED_FIRST
+        self._beside = modules_in(Path(first[0]) if first else home_of_script())
+        self._is_this_program = not first
+        self._found: Members | None = None
         self._pending: set[str] = set()
         self._seen: set[str] = set()
         self._read: set[CodeType] = set()
@@ -68,13 +75,34 @@ class NeededModules:
         elif isinstance(name := getattr(value, "__module__", None), str):
             self._pending.add(name)
 
-    def files(self) -> Members:
-        """Source files, by their paths under a folder of `sys.path`."""
+    def note_source(self, text: str | bytes) -> None:
+        """Of a script, or of a notebook's cell."""
+        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(record=True):
+            code = compile(text, "<script>", "exec", dont_inherit=True)
+            self._read_code(code, self._script.get("__package__"), _aliases(code))
+
+    def note_imported(self) -> None:
+        self._pending |= self._imported()
+
+    def _imported(self) -> set[str]:
         own = OwnModules()
-        own.update()
-        imported = own.imported.keys()
+        return set(own.imported) if self._is_this_program and own.update() else set()
+
+    @property
+    def imports(self) -> set[str]:
+        """Every top-level name that has been met, also those of installed packages."""
+        return {name for name in self._seen if "." not in name}
+
+    def files(self) -> Members:
+        """Source files, by their paths under a folder of `sys.path`. Nothing can be noted afterwards."""
+        if self._found is None:
+            self._found = self._search()
+        return self._found
+
+    def _search(self) -> Members:
+        imported = self._imported()
         # An installed package that imports one of these would get the unpatched copy without a word.
-        for name in filter(str.isidentifier, imported | beside_the_script()):
+        for name in filter(str.isidentifier, imported | self._beside):
             if (name in imported and name in sys.stdlib_module_names) or is_also_installed(name):
                 self._add_whole(name)
         self._follow()
@@ -102,7 +130,7 @@ class NeededModules:
     def left_behind(self) -> set[str]:
         """The modules beside the script that `files` went without."""
         sent = {file.partition("/")[0].removesuffix(".py") for file in self._files}
-        return beside_the_script() - sent
+        return self._beside - sent
 
     def _follow(self) -> None:
         while self._pending:
@@ -114,7 +142,7 @@ class NeededModules:
         if name in self._seen:
             return
         self._seen.add(name)
-        if not (found := find_source(name)):
+        if not (found := find_source(name, self._first)):
             return
         source, origin, is_package = found
         if is_package:
@@ -139,10 +167,10 @@ class NeededModules:
         return self._patterns_in(top).ignores_below(top, path.relative_to(top).as_posix())
 
     def _add_whole(self, name: str) -> None:
-        if not find_source(name):
+        if not find_source(name, self._first):
             return
         self._pending.add(name)
-        spec = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
+        spec = find_spec(name, self._first)
         walk = Walker().installed if self._guessing else Walker().module  # `_add` tells of ignored guesses.
         for folder in (spec and spec.submodule_search_locations) or ():
             for found in walk(Path(folder)):

@@ -9,6 +9,7 @@ import pkgutil
 import site
 import sys
 import sysconfig
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -103,17 +104,47 @@ class OwnModules:
             self.imported.pop(name, None)
 
 
-def find_source(name: str) -> Source | None:
+def find_source(name: str, first: Sequence[str] = SEARCHED_FIRST) -> Source | None:
     """Installed packages are left to `requirements`, which also brings their data and compiled parts."""
     parts = name.split(".")
-    return _read(_find(name)) if parts[0] not in _NEVER_SENT and all(map(str.isidentifier, parts)) else None
+    return (
+        _read(find_spec(name, first))
+        if parts[0] not in _NEVER_SENT and all(map(str.isidentifier, parts))
+        else None
+    )
 
 
-def beside_the_script() -> set[str]:
-    """The names of the modules and packages there, whether or not they have been imported."""
+def home_of_script() -> Path:
+    """The current folder, if the program is a notebook or an installed command."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    home = Path(script).resolve().parent if script else Path.cwd()
-    return {each.name for each in pkgutil.iter_modules([str(home)]) if each.name.isidentifier()} - _NEVER_SENT
+    is_own = (
+        script and not is_installed(script) and Path(script).parent != Path(sysconfig.get_path("scripts"))
+    )
+    return Path(script).resolve().parent if script and is_own else Path.cwd()
+
+
+def modules_in(folder: Path) -> set[str]:
+    """The names of the modules and packages there, whether or not they have been imported."""
+    return {
+        each.name for each in pkgutil.iter_modules([str(folder)]) if each.name.isidentifier()
+    } - _NEVER_SENT
+
+
+def own_folders() -> list[str]:
+    """Those of `sys.path` that hold the user's modules."""
+    folders = [os.path.abspath(folder) for folder in sys.path if _holds_own_modules(folder)]
+    return [folder for folder in folders if os.path.isdir(folder) and folder != sysconfig.get_path("scripts")]
+
+
+def hides_anything(folder: Path) -> bool:
+    return any(name in sys.stdlib_module_names or is_also_installed(name) for name in modules_in(folder))
+
+
+def places_of(name: str) -> list[Path]:
+    """The file or the folders from which the driver would import a top-level name."""
+    spec = find_spec(name, ())
+    found = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+    return [Path(place).resolve() for place in found]
 
 
 def is_also_installed(name: str) -> bool:
@@ -146,7 +177,7 @@ def _installed_folders() -> list[Path]:
     return [Path(folder).resolve() for folder in folders]
 
 
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
     real = Path(path).resolve()
     return "site-packages" in real.parts or any(map(real.is_relative_to, _installed_folders()))
 
@@ -154,26 +185,27 @@ def _is_installed(path: str) -> bool:
 @functools.cache
 def _holds_own_modules(folder: str) -> bool:
     """A folder that `pip install --target` has filled holds none, unless the script is there too."""
-    if _is_installed(folder):
+    if is_installed(folder):
         return False
     return folder in ("", *sys.path[:1]) or not any(Path(folder).glob("*.dist-info"))
 
 
-def _is_shadowed(name: str) -> bool:
-    found = PathFinder.find_spec(name.partition(".")[0], SEARCHED_FIRST) if SEARCHED_FIRST else None
-    return found is not None
+def _is_shadowed(name: str, first: Sequence[str] = SEARCHED_FIRST) -> bool:
+    found = PathFinder.find_spec(top := name.partition(".")[0], first) if first else None
+    # A folder without __init__.py loses to any package of its name.
+    return found is not None and (found.origin is not None or not getattr(find_spec(top, ()), "origin", None))
 
 
-def _find(name: str) -> ModuleSpec | None:
+def find_spec(name: str, first: Sequence[str]) -> ModuleSpec | None:
     parent, _, last = name.rpartition(".")
-    if _is_shadowed(name):
+    if _is_shadowed(name, first):
         if not parent:
-            return PathFinder.find_spec(name, SEARCHED_FIRST)
+            return PathFinder.find_spec(name, first)
     elif name in sys.modules:
         return _spec_of(sys.modules[name])
     elif not parent:
         return importlib.util.find_spec(name)
-    package = _find(parent)
+    package = find_spec(parent, first)
     if package is None or not package.submodule_search_locations:
         return None
     # By its last name alone, since a folder without __init__.py would otherwise need its parent imported.
@@ -185,8 +217,8 @@ def _read(spec: ModuleSpec | None) -> Source | None:
         return None
     folders = spec.submodule_search_locations
     if spec.origin is None and folders:
-        return None if any(map(_is_installed, folders)) else Source(b"", None, True)
-    if not spec.origin or not spec.origin.endswith(".py") or _is_installed(spec.origin):
+        return None if any(map(is_installed, folders)) else Source(b"", None, True)
+    if not spec.origin or not spec.origin.endswith(".py") or is_installed(spec.origin):
         return None
     try:
         return Source(Path(spec.origin).read_bytes(), spec.origin, folders is not None)

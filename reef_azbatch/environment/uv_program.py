@@ -1,0 +1,65 @@
+"""uv itself: the driver's copy, and the one that is sent to nodes."""
+
+import gzip
+import logging
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+import platformdirs
+
+from reef_azbatch.environment.target import Target
+from reef_azbatch.node.bootstrap.installer import excerpt, uv_variables
+from reef_azbatch.settings import Settings
+
+log = logging.getLogger(__name__)
+_WHERE_TO_LOOK = re.compile(r"PIP_(?!CERT).*|UV_(\w*INDEX\w*|FIND_LINKS|CONSTRAINT|OVERRIDE|CONFIG_FILE)")
+
+
+def own_uv() -> str:
+    import uv
+
+    return uv.find_uv_bin()
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("reef-azbatch", appauthor=False, ensure_exists=True)
+
+
+def uv_environment(settings: Settings) -> dict[str, str]:
+    """With which uv finds here what the nodes would. Only emulated ones inherit this machine's indexes."""
+    variables = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "5", **os.environ}
+    if not settings.on_loopback and not settings.inherits_environment:
+        variables = {name: value for name, value in variables.items() if not _WHERE_TO_LOOK.fullmatch(name)}
+    if settings.rehearse or not settings.on_loopback:
+        variables["UV_NO_CONFIG"] = "1"
+    return uv_variables(variables, settings.index_url)
+
+
+def packed_uv(settings: Settings, target: Target) -> Path | None:
+    """The program from the wheel of the driver's version for the nodes' system, compressed."""
+    version = metadata.version("uv")
+    packed = cache_folder() / f"uv-{version}-{target.machine or sys.platform}.gz"
+    if packed.exists():
+        return packed
+    with tempfile.TemporaryDirectory(dir=packed.parent) as folder:
+        program = Path(own_uv())
+        if not target.is_like_this_machine:
+            command = [str(program), "--quiet", "pip", "install", f"uv=={version}", "--only-binary", ":all:"]
+            command += ["--target", folder, "--python", sys.executable, *target.uv_options]
+            done = subprocess.run(
+                command, env=uv_variables(os.environ, settings.index_url), capture_output=True
+            )
+            if done.returncode:
+                log.warning(
+                    "uv could not be fetched for the nodes, so they need their own. %s", excerpt(done.stderr)
+                )
+                return None
+            program = Path(folder, "bin/uv")
+        (partial := Path(folder, "packed")).write_bytes(gzip.compress(program.read_bytes(), 1, mtime=0))
+        partial.replace(packed)
+    return packed
