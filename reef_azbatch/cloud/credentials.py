@@ -7,6 +7,7 @@ from typing import Any
 
 from azure.core.credentials import AccessToken
 
+from reef_azbatch.cloud.calls import quietly
 from reef_azbatch.errors import ServiceError, TransientError
 from reef_azbatch.settings import Account
 
@@ -49,20 +50,23 @@ class Tokens:
     async def close(self) -> None:
         """A credential that the user gave stays open; it is theirs."""
         if self._credential is not self._account.credential:
-            self._credential.close()
+            with quietly():
+                self._credential.close()
 
     async def _ask(self, scopes: tuple[str, ...], options: dict[str, Any]) -> AccessToken:
         self._credential = self._credential or self._default_credential()
-        token = await asyncio.to_thread(self._credential.get_token, *scopes, **options)
-        result: AccessToken = await token if inspect.isawaitable(token) else token
+        with quietly():
+            token = await asyncio.to_thread(self._credential.get_token, *scopes, **options)
+            result: AccessToken = await token if inspect.isawaitable(token) else token
         return result
 
     def _default_credential(self) -> Any:
         from azure.identity import DefaultAzureCredential, ManagedIdentityCredential
 
-        if self._account.managed_identity:
-            return ManagedIdentityCredential(client_id=self._account.managed_identity)
-        if self._account.on_loopback:
-            # The default chain would call the cloud metadata address, and hand a real token to an emulator.
-            raise ValueError("an account on loopback needs a credential of its own")
-        return DefaultAzureCredential()
+        with quietly():
+            if self._account.managed_identity:
+                return ManagedIdentityCredential(client_id=self._account.managed_identity)
+            if self._account.on_loopback:
+                # The default chain would call the cloud metadata address, and hand an emulator a real token.
+                raise ValueError("an account on loopback needs a credential of its own")
+            return DefaultAzureCredential()

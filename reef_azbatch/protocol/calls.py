@@ -45,6 +45,11 @@ class Kind(IntEnum):
     TIMER_STOPPED = 25
     # To the evaluator: a piece of a pickle, which later snapshots name by the ticket.
     CHUNK = 26
+    LOG = 27  # To the driver: a pickled `Record` or `Warned`.
+    # To the evaluator.
+    LOGS_HANDLED = 28  # The ticket is the number of their bytes so far.
+    LOG_SETUP = 29  # A pickled `LogSetup`, which holds from now on.
+    WARNING_FILTERS = 30  # For the work that follows.
 
 
 class Recipe(NamedTuple):

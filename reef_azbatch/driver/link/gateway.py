@@ -11,6 +11,7 @@ import math
 
 import asyncssh
 
+from reef_azbatch.cloud.calls import quieten_this_thread
 from reef_azbatch.cloud.jobs import Jobs
 from reef_azbatch.cloud.placement import Head, Placement
 from reef_azbatch.cloud.pools import Pools
@@ -91,6 +92,7 @@ class GatewayRoute(Route):
             "Nodes cannot dial this machine, so the job runs a gateway. It takes one slot of a dedicated "
             "(full-price) node until the job ends."
         )
+        quieten_this_thread()  # The job's own.
         pause = shortest = 0.05
         failing_since: float | None = None
         while True:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import io
+import logging
 import pickle
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -27,13 +28,18 @@ from distributed.comm.addressing import get_address_host_port, parse_address, un
 from distributed.comm.core import Comm, CommClosedError
 from distributed.core import ConnectionPool, Status, rpc
 from distributed.deploy.cluster import Cluster
+from distributed.diagnostics.plugin import _ForwardingLogHandler
 from distributed.metrics import time
 from distributed.protocol.serialize import ToPickle, pickle_dumps, pickle_loads, register_serialization_family
 from distributed.scheduler import TaskState, WorkerState
 
 from reef_azbatch import JobEnded, ReefError
 from reef_azbatch.integrations.unpickling import explain
+from reef_azbatch.node.evaluator.logs import LogSender
 from reef_azbatch.protocol.generators import reduce_generator
+from reef_azbatch.protocol.logs import handlers_of
+from reef_azbatch.work.executor.log_setup import current_setup
+from reef_azbatch.work.executor.logs import deliver
 
 if TYPE_CHECKING:  # Workers import this module too, and need none of the driver.
     from typing_extensions import Self
@@ -42,6 +48,7 @@ if TYPE_CHECKING:  # Workers import this module too, and need none of the driver
 
 # A pickle that holds a generator of `random` or of `numpy.random` has one of these names in it.
 _GENERATOR_NAMES = (b"Random", b"__randomstate_ctor")
+_LOG, _LOG_SETUP = "reef-azbatch-log", "reef-azbatch-log-setup"
 
 _lock = threading.Lock()
 _users = 0
@@ -116,8 +123,24 @@ def _raise(error: Exception) -> NoReturn:
     raise error
 
 
+def _stays_on_worker(logger: logging.Logger) -> bool:
+    """Dask's own records are for `get_logs`, and `Client.forward_logging` sends its records itself."""
+    return logger.name.partition(".")[0] in ("distributed", "tornado", "bokeh") or any(
+        isinstance(handler, _ForwardingLogHandler) for _, handler in handlers_of(logger)
+    )
+
+
 class BatchWorker(Worker):
     failed = False  # Dask closes in the same orderly way after an error of its own.
+
+    def send_logs(self) -> None:
+        """As an evaluator does. `Client.forward_logging` would ignore the driver's levels."""
+
+        def send(record: bytes) -> None:
+            self.loop.add_callback(self.batched_send, {"op": _LOG, "name": self.name, "record": record})
+
+        sender = LogSender(send, _stays_on_worker, prints=False)
+        self.stream_handlers[_LOG_SETUP] = lambda setup, **_: sender.follow(setup)
 
     async def handle_stream(self, *args: Any, **options: Any) -> None:
         try:
@@ -193,8 +216,15 @@ class BatchScheduler(Scheduler):
         # What busy workers were running when they went, less what has been counted already.
         self._suspects: dict[str, list[TaskState]] = {}
         self.once_joined: set[str] = set()  # Among the workers that have left.
+        self._log_setups: dict[str, bytes] = {}  # What each worker was last sent, by address.
+        self.stream_handlers[_LOG] = lambda name, record, **_: deliver(name, record)
 
     def _task_to_msg(self, ts: TaskState) -> dict[str, Any]:
+        if (worker := ts.processing_on) and self._log_setups.get(worker.address) != (
+            setup := current_setup()
+        ):
+            self._log_setups[worker.address] = setup
+            self.worker_send(worker.address, {"op": _LOG_SETUP, "setup": setup})
         return super()._task_to_msg(ts) | {"run_spec": ToPickle(_GuardedTask(ts.key, ts.run_spec))}
 
     def worker_named(self, name: str) -> WorkerState | None:
@@ -204,6 +234,7 @@ class BatchScheduler(Scheduler):
         self, address: str, *, stimulus_id: str, expected: bool = False, close: bool = True
     ) -> Literal["OK", "already-removed"]:
         worker = self.workers.get(self.coerce_address(address))
+        self._log_setups.pop(self.coerce_address(address), None)
         if worker and (name := str(worker.name)) in self.supervised:
             self.once_joined.add(name)
             if expected or not self.stream_comms[worker.address].closed():

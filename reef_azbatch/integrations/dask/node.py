@@ -26,7 +26,9 @@ async def _work(spec: dict[str, Any]) -> None:
         "local_directory": tempfile.gettempdir(),
         "dashboard_address": "127.0.0.1:0",
     }
-    worker = await BatchWorker(security=Security(**spec["security"]), **defaults | spec["options"])
+    worker = BatchWorker(security=Security(**spec["security"]), **defaults | spec["options"])
+    worker.send_logs()
+    await worker
     await worker.finished()
     sys.stdout.flush()
     os._exit(1 if worker.failed else CLOSED)  # Python would wait for those tasks' threads.

@@ -1,5 +1,6 @@
 """Sends one loop's batches. A large array that they share goes once, as a file that workers map."""
 
+import copy
 import functools
 import io
 import os
@@ -13,6 +14,8 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
+
+from reef_azbatch.protocol.warning_filters import Filter, with_classes, with_names
 
 if TYPE_CHECKING:  # Workers import this module too, and need none of the driver.
     from reef_azbatch import Call, Executor
@@ -83,6 +86,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if path := self._file_for(value):
             self.files.append(path)
             return load_array, (path.name,)
+        if type(value).__module__ == "sklearn.utils.parallel" and getattr(value, "warning_filters", None):
+            # Each task has the driver's filters, which name classes of packages that a node may lack.
+            task = copy.copy(value)
+            task.warning_filters = None
+            return with_filters, (task, with_names(value.warning_filters))
         legacy_generator = getattr(sys.modules.get("numpy.random"), "RandomState", ())
         if isinstance(value, (*_HANDED_OVER, legacy_generator)) and value is not handed_over:
             self.handed_over.append(value)
@@ -100,6 +108,11 @@ class _Unpickler(pickle.Unpickler):
 
 def handed_over(index: int, *, values: list[Any]) -> Any:
     return values[index]
+
+
+def with_filters(task: Any, filters: list[Filter]) -> Any:
+    task.warning_filters = with_classes(filters)
+    return task
 
 
 def run(batch: bytes, values: list[Any]) -> Any:

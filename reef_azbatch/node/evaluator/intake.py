@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from reef_azbatch.node.evaluator import script
 from reef_azbatch.node.evaluator.current import RunningCall
 from reef_azbatch.node.evaluator.imports import DriverFinder
+from reef_azbatch.node.evaluator.logs import LogSender
+from reef_azbatch.node.evaluator.outbox import Outbox
 from reef_azbatch.node.evaluator.wire import Wire
 from reef_azbatch.protocol.calls import WORK, Body, Kind
 
@@ -22,12 +24,19 @@ class Work:
     arguments: Body = b""
     folder: Body = b""
     checkpoint: Body = b""
+    warning_filters: Body = b""
 
 
 class Intake:
-    def __init__(self, wire: Wire, finder: DriverFinder) -> None:
+    def __init__(self, wire: Wire, finder: DriverFinder, outbox: Outbox, logs: LogSender) -> None:
         self._wire = wire
         self._finder = finder
+        self._outbox = outbox
+        self._logs = logs
+        self._log_setup: Body = b""
+        self._followed: Body = self._log_setup
+        self._following = threading.Lock()
+        self._warning_filters: Body = b""
         self._snapshots: dict[int, script.Snapshot] = {}
         self._chunks: dict[int, script.Chunk] = {}
         self._work: dict[int, Work] = {}
@@ -46,7 +55,14 @@ class Intake:
     def forget(self, ticket: int) -> None:
         self._work.pop(ticket, None)
 
+    def follow_log_setup(self) -> None:
+        if self._followed is not self._log_setup:
+            with self._following:
+                self._logs.follow(latest := self._log_setup)
+                self._followed = latest
+
     def _read(self) -> None:
+        self._outbox.listener = threading.get_ident()
         try:
             for packets in self._wire.packets():
                 with self._arrived:
@@ -64,6 +80,7 @@ class Intake:
                 snapshot, work.context, work.time_limit = WORK.unpack_from(body)
                 work.snapshot = self._snapshots.get(snapshot)
                 work.arguments = memoryview(body)[WORK.size :]
+                work.warning_filters = self._warning_filters
                 work.kind = kind
             case Kind.CHUNK:
                 self._chunks[ticket] = script.Chunk(body)
@@ -81,6 +98,15 @@ class Intake:
                 self.forget(ticket)
             case Kind.MODULE:
                 self._finder.answers.put((ticket, body))
+            case Kind.WARNING_FILTERS:
+                self._warning_filters = body
+            case Kind.LOGS_HANDLED:
+                self._outbox.handled = ticket
+            case Kind.LOG_SETUP:
+                is_first, self._log_setup = not self._log_setup, body
+                if not is_first:
+                    # For what is running. Not on this thread, since that may hold logging's lock and need us.
+                    threading.Thread(target=self.follow_log_setup, daemon=True).start()
             case Kind.MESSAGE if found := self._work.get(ticket):
                 found.call._messages.put(body)
             case Kind.STOP if found := self._work.get(ticket):

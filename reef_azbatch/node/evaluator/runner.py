@@ -13,7 +13,10 @@ from reef_azbatch.node.evaluator.contexts import Context, Contexts
 from reef_azbatch.node.evaluator.current import RunningCall, Unwind
 from reef_azbatch.node.evaluator.imports import DriverFinder
 from reef_azbatch.node.evaluator.intake import Intake, Work
+from reef_azbatch.node.evaluator.logs import LogSender
+from reef_azbatch.node.evaluator.outbox import Outbox
 from reef_azbatch.node.evaluator.script import Script, load_in_script
+from reef_azbatch.node.evaluator.warned import WarningSender
 from reef_azbatch.node.evaluator.wire import Wire
 from reef_azbatch.protocol import values
 from reef_azbatch.protocol.calls import Kind
@@ -27,7 +30,9 @@ class Runner:
     def __init__(self) -> None:
         self._wire = Wire()
         finder = DriverFinder(self._wire)
-        self._intake = Intake(self._wire, finder)
+        self._outbox = Outbox(self._wire)
+        self._warnings = WarningSender(self._outbox.send)
+        self._intake = Intake(self._wire, finder, self._outbox, LogSender(self._outbox.send))
         self._contexts = Contexts()
         self._script = Script(finder)
         self._home = os.getcwd()
@@ -60,6 +65,7 @@ class Runner:
     def _answer(self, ticket: int, work: Work) -> None:
         kind = Kind.RESULT
         RunningCall.current = work.call
+        self._intake.follow_log_setup()
         try:
             body = values.dump_parts(self._run(ticket, work))
         except Unwind as unwind:
@@ -71,6 +77,7 @@ class Runner:
         self._intake.forget(ticket)
         if not self._wire.is_ours:
             os._exit(1)  # A forked child has returned from the call.
+        self._outbox.collect()
         # Only the driver knows whether it sent SIGTERM, so a call that it stopped gets no reply.
         if not (self._closing and kind is Kind.STOPPED):
             self._wire.send(kind, ticket, *body)
@@ -104,10 +111,12 @@ class Runner:
         if work.folder:
             os.chdir(bytes(work.folder))
         assert work.snapshot
+        self._warnings.before_loading(work.warning_filters)
         function = self._script.function_of(work.snapshot)
         args, kwargs = pickle.loads(work.arguments)
         call.resumed_from = load_in_script(work.checkpoint) if work.checkpoint else None
         work.arguments = work.checkpoint = b""
+        self._warnings.before_calling(work.warning_filters)
         if work.time_limit:
             self._wire.send(Kind.TIMER_STARTED, ticket)
             signal.setitimer(signal.ITIMER_REAL, work.time_limit)
@@ -155,6 +164,7 @@ class Runner:
             self._contexts.pop(root, self._on_closing)
         except BaseException as error:
             self._wire.send(Kind.CLOSE_ERROR, 0, values.dump_error(error))
+        self._outbox.collect()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()

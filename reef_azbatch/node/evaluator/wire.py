@@ -25,7 +25,10 @@ class Wire:
         # A call may fork, and its child must keep off the channel.
         self.is_ours = True
         os.register_at_fork(after_in_child=lambda: setattr(self, "is_ours", False))
-        self._writing = threading.Lock()
+        # A finalizer or a signal handler may log in the middle of a packet. Its own then waits here.
+        self._writing = threading.RLock()
+        self.writer: int | None = None  # The thread that is in the middle of one.
+        self._unsent: deque[tuple[Kind, int, tuple[bytes, ...]]] = deque()
         self._main_is_writing = False
         self._interrupt_deferred = False
         self.interrupts = Interrupts()
@@ -55,23 +58,32 @@ class Wire:
     def send(self, kind: Kind, ticket: int, *parts: bytes) -> None:
         if not self.is_ours:
             raise RuntimeError("A process forked from a call cannot talk to the driver.")
-        on_main = threading.get_ident() == self._main
+        on_main = threading.get_ident() == self._main and not self._main_is_writing
         if on_main:
             self._main_is_writing = True
         try:
-            length = sum(map(len, parts))
             with self._writing:
-                if length < CHANNEL_CHUNK_BYTES:
-                    self._socket.sendall(header(kind, ticket, length) + b"".join(parts))
-                else:
-                    for part in (header(kind, ticket, length), *parts):
-                        self._socket.sendall(part)
+                self._unsent.append((kind, ticket, parts))
+                while self._unsent and self.writer is None:
+                    self.writer = threading.get_ident()
+                    try:
+                        self._write(*self._unsent.popleft())
+                    finally:
+                        self.writer = None
         finally:
             if on_main:
                 self._main_is_writing = False
                 if self._interrupt_deferred:
                     self._interrupt_deferred = False
                     self.interrupts.send()
+
+    def _write(self, kind: Kind, ticket: int, parts: tuple[bytes, ...]) -> None:
+        length = sum(map(len, parts))
+        if length < CHANNEL_CHUNK_BYTES:
+            self._socket.sendall(header(kind, ticket, length) + b"".join(parts))
+        else:
+            for part in (header(kind, ticket, length), *parts):
+                self._socket.sendall(part)
 
     def defer_interrupt(self) -> bool:
         """For a signal handler: an exception now would leave half a packet on the channel."""

@@ -17,6 +17,7 @@ from reef_azbatch.errors import ReefError
 from reef_azbatch.protocol import by_value, values
 from reef_azbatch.protocol.calls import Body, Kind
 from reef_azbatch.units import MIB
+from reef_azbatch.work.executor.log_setup import current_filters
 
 if TYPE_CHECKING:
     from reef_azbatch.driver.event_queue import Promise
@@ -82,6 +83,7 @@ class Work:
     arguments: Sequence[bytes] | None = None  # None if they could not be pickled, or once it has returned.
     needs: Needs = field(default=Needs())
     checkpoint: Body = b""
+    warning_filters: bytes = field(default_factory=current_filters)
     context: Work | None = None  # The work that made its context, which a worker knows by that one's ticket.
     promise: Promise | None = None  # For its events, if it has any.
     id: int = 0

@@ -1,7 +1,11 @@
-"""Ends futures. Unpickling and callbacks can run the user's code, so they get a thread and no lock."""
+"""Ends futures, after handing over what their calls logged.
+
+Unpickling, callbacks and log handlers can run the user's code, so they get a thread and no lock.
+"""
 
 import linecache
 import logging
+import marshal
 import pickle
 import queue
 import re
@@ -10,14 +14,18 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from reef_azbatch.driver.output import set_aside
 from reef_azbatch.errors import RemoteError, RemoteTraceback
 from reef_azbatch.protocol import by_value
 from reef_azbatch.protocol.calls import Body
+from reef_azbatch.units import MIB
+from reef_azbatch.work.executor import logs
 from reef_azbatch.work.executor.call import Call
 
 log = logging.getLogger(__name__)
 
 SMALL_BYTES = 1024
+BACKLOG_IN_MEMORY_BYTES = 16 * MIB
 _BARE_FRAME = re.compile(r'^  File "(.+)", line (\d+), in .*\n(?!    )', re.MULTILINE)
 _NAME_OPCODES = re.compile(b"[%b]" % (pickle.STACK_GLOBAL + pickle.EXT1 + pickle.EXT2 + pickle.EXT4))
 
@@ -28,6 +36,7 @@ class Resolver:
             queue.SimpleQueue()
         )
         self.unresolved: deque[Call[Any]] = deque()
+        self._logs_queued = self._logs_handled = 0  # In bytes. Each has one writer.
         self.thread = threading.Thread(target=self._run, name="reef-azbatch-results", daemon=True)
         self.thread.start()
 
@@ -39,7 +48,8 @@ class Resolver:
 
         That takes a small pickle that names no class or function. Hold the runner's lock for both methods.
         """
-        if self.unresolved or len(result) >= SMALL_BYTES or _NAME_OPCODES.search(result):
+        is_behind = self.unresolved or self._logs_queued != self._logs_handled
+        if is_behind or len(result) >= SMALL_BYTES or _NAME_OPCODES.search(result):
             return False
         try:
             return call.finish_unless_called_back(pickle.loads(result))
@@ -51,9 +61,28 @@ class Resolver:
         self.unresolved.append(call)
         self.do(self._resolve_queued, call, outcome, failed)
 
+    def deliver_logs(self, worker_id: str, bodies: list[Body], then: Callable[[int], None]) -> None:
+        """They are handled before any future that ends later. `then` gets their size. Hold the lock."""
+        size = sum(map(len, bodies))
+        self._logs_queued += size
+        packed = marshal.dumps(bodies)
+        # Each of any number of workers may be a window ahead.
+        is_long = self._logs_queued - self._logs_handled > BACKLOG_IN_MEMORY_BYTES
+        self.do(self._deliver_queued, worker_id, set_aside(packed) if is_long else lambda: packed, size, then)
+
     def close(self) -> None:
         """The thread ends after the actions that it has."""
         self._actions.put(None)
+
+    def _deliver_queued(
+        self, worker_id: str, read: Callable[[], bytes], size: int, then: Callable[[int], None]
+    ) -> None:
+        try:
+            for body in marshal.loads(read()):
+                logs.deliver(worker_id, body)
+        finally:
+            self._logs_handled += size
+            then(size)
 
     def _resolve_queued(self, call: Call[Any], outcome: Body | BaseException, failed: bool) -> None:
         try:

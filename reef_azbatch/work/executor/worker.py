@@ -22,7 +22,9 @@ from reef_azbatch.errors import EvaluatorDied, PythonMismatch, ReefError
 from reef_azbatch.journal.meter import Meter
 from reef_azbatch.protocol.calls import EXIT_PYTHON_MISMATCH, WORK, Body, Decoder, Kind, header
 from reef_azbatch.protocol.contract import CHANNEL_CHUNK_BYTES
+from reef_azbatch.protocol.logs import LOG_WINDOW_BYTES
 from reef_azbatch.work.executor.call import Call, CallMessage, CallProgress, Messages, Work
+from reef_azbatch.work.executor.log_setup import current_setup
 from reef_azbatch.work.snapshots.snapshots import Deliveries
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ NEVER_MADE = 2**64 - 1  # For a context whose maker was never sent.
 COMMAND = ("python", "-m", "reef_azbatch.node.evaluator", "{}.{}".format(*sys.version_info))
 # Plain numbers, since an enum's members are slow to look up.
 RESULT, _ERROR, _SUSPENDED = int(Kind.RESULT), int(Kind.ERROR), int(Kind.SUSPENDED)
+_LOG = int(Kind.LOG)
 _ENDINGS = frozenset((RESULT, _ERROR, _SUSPENDED, int(Kind.STOPPED), int(Kind.NO_CONTEXT)))
 
 Reply = tuple[Call[Any], int, Body]  # With the kind of packet that ended the call.
@@ -62,6 +65,8 @@ class Worker:
         self._probe = 0
         self._decoder = Decoder()
         self._printer = Printer()
+        self._log_setup = self._warning_filters = b""  # As last sent.
+        self._logs_handled = self._logs_credited = 0  # In bytes.
         self.channel = Channel(self)
         own = LaunchOptions(on_output=self._printer, channel=self.channel)
         self.process = container.launch(COMMAND, **own | options)
@@ -73,6 +78,10 @@ class Worker:
             self.meter.set(True)
         self.calls[ticket] = call
         snapshot = self._deliveries.send(work.snapshot) if work.snapshot else 0
+        self._send_log_setup()
+        if work.warning_filters != self._warning_filters:
+            self._warning_filters = work.warning_filters
+            self._put(Kind.WARNING_FILTERS, 0, work.warning_filters)
         if folder:
             self._put(Kind.FOLDER, ticket, folder)
         if work.checkpoint:
@@ -95,11 +104,17 @@ class Worker:
 
     def pass_on(self, work: Work) -> None:
         """Send a running call its waiting messages, and any request to stop or suspend."""
+        self.update_log_setup()
         for message in work.outbox:
             self._put(Kind.MESSAGE, work.ticket, message)
         work.outbox = ()
         if work.instruction:
             self._put(work.instruction, work.ticket)
+
+    def update_log_setup(self) -> None:
+        """Let a running call follow a change of the driver's levels."""
+        if self._log_setup:  # Or the process may not have spoken yet.
+            self._send_log_setup()
 
     def suspend_all(self) -> None:
         for ticket in self.calls:
@@ -137,13 +152,19 @@ class Worker:
             return
         with self._runner.lock:
             replies: list[Reply] = []
+            logged: list[Body] = []
             for kind, ticket, body in packets:
-                if kind not in _ENDINGS:
+                if kind == _LOG:
+                    logged.append(body)
+                elif kind not in _ENDINGS:
                     self._on_packet(kind, ticket, body)
                 elif call := self.calls.pop(ticket, None):
                     replies.append((call, kind, body))
                     self.meter.calls += kind != _SUSPENDED
                     self.meter.raised += kind == _ERROR
+            if logged:
+                self._runner.resolver.deliver_logs(self.id, logged, self._on_logs_handled)
+                self.update_log_setup()
             if replies:
                 self._note_if_idle()
                 self._runner.on_replies(self, replies)
@@ -175,6 +196,18 @@ class Worker:
                 call.work.worker = None
             self._runner.on_worker_ended(self, outcome)
             self._runner.carry_out()
+
+    def _on_logs_handled(self, size: int) -> None:
+        self._logs_handled += size
+        if self._logs_handled - self._logs_credited >= LOG_WINDOW_BYTES // 4:
+            self._logs_credited = self._logs_handled
+            with self._runner.lock:
+                self._put(Kind.LOGS_HANDLED, self._logs_handled)
+
+    def _send_log_setup(self) -> None:
+        if (setup := current_setup()) != self._log_setup:
+            self._log_setup = setup
+            self._put(Kind.LOG_SETUP, 0, setup)
 
     def _on_packet(self, kind: int, ticket: int, body: Body) -> None:
         if kind == Kind.READY:

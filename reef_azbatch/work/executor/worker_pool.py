@@ -152,6 +152,7 @@ class WorkerPool(CallRunner):
         with self.lock:
             for worker in self.workers.values():
                 worker.check_time_limit()
+                worker.update_log_setup()
             self.scheduler.tick()
             self.carry_out()
         self._manager.set_timer(TICK_SECONDS, subscription=self._ticks)

@@ -1,5 +1,6 @@
 """Calls a sweep's function for each missing input, on an Executor."""
 
+import logging
 import pickle
 import sys
 import traceback
@@ -10,12 +11,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from reef_azbatch.environment import own_modules
 from reef_azbatch.errors import ContainerLost, EvaluatorDied, PythonMismatch, ReefError
 from reef_azbatch.units import MIB
 from reef_azbatch.work.event_loop import TICK_SECONDS
 from reef_azbatch.work.executor.executor import Executor
 from reef_azbatch.work.retry import Blame
-from reef_azbatch.work.snapshots import own_modules
 from reef_azbatch.work.sweep import launch
 from reef_azbatch.work.sweep.command_runner import Watcher
 from reef_azbatch.work.sweep.items import Item, ItemList
@@ -40,6 +41,9 @@ def call_each(
     pool: Executor, plan: Plan, inputs: Path, items: ItemList, recorder: Recorder, watcher: Watcher
 ) -> None:
     own_modules.SEARCHED_FIRST.append(str(inputs / launch.NEIGHBOURS))
+    # This driver's log is the only place for the function's records, and nobody can set its level later.
+    logging.getLogger().setLevel(logging.INFO)
+    logging.getLogger("reef_azbatch").setLevel(logging.WARNING)
     listing = inputs / launch.LEFT_BEHIND  # Version 0.1.0 wrote none.
     left_behind = listing.read_text("utf-8").split() if listing.exists() else []
     function = _remote((inputs / launch.FUNCTION).read_bytes(), left_behind)
