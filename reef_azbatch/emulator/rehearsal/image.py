@@ -30,6 +30,18 @@ APT::Sandbox::User "root";
 Acquire::http::Pipeline-Depth "0";
 #clear APT::Update::Post-Invoke-Success;
 #clear DPkg::Post-Invoke;
+DPkg::Pre-Install-Pkgs { "/bin/sh /etc/apt/take-over-files"; };
+"""
+# To upgrade a package, dpkg first links to each of its files, which only their owner may do.
+_TAKE_OVER_FILES = """\
+while read -r archive; do
+    dpkg-query -L "$(dpkg-deb -W --showformat='${Package}:${Architecture}' "$archive")" 2>/dev/null
+done | while read -r file; do
+    if [ -f "$file" ] && [ ! -L "$file" ] && [ ! -O "$file" ]; then
+        cp -p "$file" "$file.ours" && mv -f "$file.ours" "$file"
+    fi
+done
+exit 0
 """
 _HOST = "/.host"  # This machine's root, while a node is being built.
 
@@ -72,6 +84,7 @@ class Image:
         write("etc/resolv.conf", "")
         write("etc/hosts", "")
         write("etc/apt/apt.conf.d/zz-rehearsal", _APT_SETTINGS)
+        write("etc/apt/take-over-files", _TAKE_OVER_FILES)
         if os.path.exists(f"/{_PACKAGE_RECORDS}"):
             write("usr/sbin/policy-rc.d", "#!/bin/sh\nexit 101\n")  # No package starts or stops a service.
             (self._layer / "usr/sbin/policy-rc.d").chmod(0o755)

@@ -71,9 +71,12 @@ class _Namespaces:
         self._ip_program = ip
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         os.umask(0o022)
-        linux.become(0)
-        linux.unshare(linux.MOUNTS | linux.NETWORK | linux.HOST_NAME | linux.IPC)
-        linux.keep_mounts_to_ourselves()
+        try:
+            linux.become(0)
+            linux.unshare(linux.MOUNTS | linux.NETWORK | linux.HOST_NAME | linux.IPC)
+            linux.keep_mounts_to_ourselves()
+        except OSError as error:
+            raise OSError(f"this system forbids unprivileged namespaces: {error}") from None
         self._users = _current("user")
         self._home = {kind: _current(kind) for kind in ("net", "uts", "ipc", "mnt")}
         self._image = Image(Path(folder))

@@ -344,21 +344,22 @@ def test_tls_adds_to_the_systems_certificates(rehearse: Callable[..., Rehearsal]
 
 
 @pytest.mark.slow
-def test_admin_installs_a_package_on_one_node_only(isolated: Rehearsal) -> None:
+@pytest.mark.parametrize("package", ["reef-test", "hostname"], ids=["new", "upgrade"])
+def test_admin_installs_a_package_on_one_node_only(isolated: Rehearsal, package: str) -> None:
     isolated.require("apt")
     isolated.open()
     name = f"reef-test-{uuid.uuid4().hex}"
-    script = f"""set -e; mkdir -p p/DEBIAN p/usr/bin; chmod 755 p/DEBIAN; cd p
-printf '%s\\n' 'Package: {name}' 'Version: 1' 'Architecture: all' >DEBIAN/control
+    script = f"""set -e; mkdir -p p/DEBIAN p/usr/bin p/bin; chmod 755 p/DEBIAN; cd p
+printf '%s\\n' 'Package: {package}' 'Version: 99' "Architecture: $(dpkg --print-architecture)" >DEBIAN/control
 printf '%s\\n' 'Maintainer: x' 'Description: x' >>DEBIAN/control
 printf '%s\\n' '#!/bin/sh -e' 'chown daemon:daemon /usr/bin/{name}' 'touch /etc/{name}' >DEBIAN/postinst
-printf '%s\\n' '#!/bin/sh' 'echo installed' >usr/bin/{name}
-chmod 755 DEBIAN/postinst usr/bin/*; cd ..; dpkg-deb -b p p.deb; apt-get install -y ./p.deb"""
+printf '%s\\n' '#!/bin/sh' 'echo installed' >usr/bin/{name}; cp usr/bin/{name} bin/{package}
+chmod 755 DEBIAN/postinst usr/bin/* bin/*; cd ..; dpkg-deb -b p p.deb; apt-get install -y ./p.deb"""
 
     assert failure_of(isolated.run(f"touch /usr/bin/{name}"))[0] == 1
     assert isolated.say("id -un") == "_azbatch"
     isolated.say(shell(script), **ADMIN)
-    assert isolated.say(name) == "installed"
+    assert isolated.say(name) == isolated.say(package) == "installed"
     assert shutil.which(name) is None
     assert not Path("/etc", name).exists()
     isolated.preempt(isolated.node_id(), restore_after=0)
