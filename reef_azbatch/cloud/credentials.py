@@ -7,7 +7,7 @@ from typing import Any
 
 from azure.core.credentials import AccessToken
 
-from reef_azbatch.cloud.calls import quietly
+from reef_azbatch.cloud.quiet import quietly
 from reef_azbatch.errors import ServiceError, TransientError
 from reef_azbatch.settings import Account
 

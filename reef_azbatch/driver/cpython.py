@@ -1,6 +1,7 @@
 """All use of CPython's private names. Check it against a new Python before raising `requires-python`."""
 
 import concurrent.futures.thread  # noqa: F401  (Its exit hook must be registered before ours, to run after.)
+import logging
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -12,6 +13,11 @@ T = TypeVar("T")
 _RLock: Any = type(threading.RLock())
 # `atexit` would be too late: by then the thread pools have been shut down.
 register_exit_hook: Callable[[Callable[[], None]], None] = threading._register_atexit  # type: ignore[attr-defined]
+
+
+def emptied_when_levels_change() -> dict[Any, Any]:
+    """Nothing else tells that `setLevel` or `logging.disable` was called."""
+    return logging.root._cache  # type: ignore[attr-defined, no-any-return]
 
 
 class _Condition(_RLock):  # type: ignore[misc]

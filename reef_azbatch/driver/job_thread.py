@@ -130,7 +130,10 @@ class JobThread:
         print(
             f"reef-azbatch: {doing} on this machine, on the embedded emulator, not on Azure.", file=sys.stderr
         )
-        emulator = EmulatorProcess(keep_container=OUTPUTS_CONTAINER, eager=not rehearse, rehearse=rehearse)
+        urls = [self._settings.index_url, self._settings.python_mirror]
+        emulator = EmulatorProcess(
+            keep_container=OUTPUTS_CONTAINER, eager=not rehearse, rehearse=rehearse, index_urls=urls
+        )
         with contextlib.closing(emulator):
             try:
                 yield lambda: self._settings.with_account(emulator.account().environment())

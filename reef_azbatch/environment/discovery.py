@@ -25,6 +25,8 @@ _TOOLS = re.compile(
     r"|sphinx.*|mkdocs.*"
 )
 
+_REMEDY = " (import it before the job starts, or add it to the project's dependencies)"
+
 
 @dataclass
 class Discovered:
@@ -72,7 +74,7 @@ def discover(packages: Packages, root: Path | None, imports: Collection[str], ta
 
     found.required = with_needs(direct, packages, on_nodes) if found.lock else set()
     for name in packages.keys() - kept - {NAME}:
-        found.left_out[name] = why.get(name, "is needed only by packages that were left out")
+        found.left_out[name] = why.get(name, "is needed only by packages that were left out") + _REMEDY
     for name in sorted(kept - {NAME}):
         _place(packages[name], found)
     return found

@@ -11,7 +11,7 @@ import itertools
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
@@ -52,6 +52,7 @@ class NeededModules:
         self._beside = modules_in(Path(first[0]) if first else home_of_script())
         self._is_this_program = not first
         self._found: Members | None = None
+        self._guessed: set[str] = set()
         self._pending: set[str] = set()
         self._seen: set[str] = set()
         self._read: set[CodeType] = set()
@@ -91,6 +92,7 @@ class NeededModules:
     @property
     def imports(self) -> set[str]:
         """Every top-level name that has been met, also those of installed packages."""
+        self.files()
         return {name for name in self._seen if "." not in name}
 
     def files(self) -> Members:
@@ -118,14 +120,21 @@ class NeededModules:
                 whole.add(name)
                 self._add_whole(name)
             self._follow()
-        guessed = self._files.keys() - certain
+        self._guessed = self._files.keys() - certain
+        return dict(sorted(self._files.items()))
+
+    def report(self, whole: Container[str] = ()) -> None:
+        """Say what was guessed, but not in packages that go `whole` anyway."""
         told = {
-            "Sent on a guess, as the code may import them by name or through a pickle": guessed,
+            "Sent on a guess, as the code may import them by name or through a pickle": self._guessed,
             "Not sent on a guess, being ignored by git (name them in modules)": self._ignored,
+        }
+        told = {
+            text: {name for name in names if name.partition("/")[0] not in whole}
+            for text, names in told.items()
         }
         if line := " ".join(f"{text}: {', '.join(sorted(names))}." for text, names in told.items() if names):
             log.warning("%s", line)
-        return dict(sorted(self._files.items()))
 
     def left_behind(self) -> set[str]:
         """The modules beside the script that `files` went without."""

@@ -12,6 +12,7 @@ import sysconfig
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from reef_azbatch.protocol.by_value import SCRIPT_NAMES
@@ -32,6 +33,7 @@ class _Imported(NamedTuple):
     module: Any
     spec: ModuleSpec
     version: tuple[int, bytes]
+    code: list[Any]  # Only in a notebook.
 
 
 class OwnModules:
@@ -45,12 +47,16 @@ class OwnModules:
         self._count = 0
         self._path: list[str] = []
         self._others: dict[str, Any] = {}
+        self._cells = 0
 
     def update(self) -> bool:
         """Returns whether anything has been imported or reloaded, and is quick if not."""
         modules = sys.modules
-        if len(modules) == self._count and sys.path == self._path:
-            for name, (module, spec, _) in self.imported.items():
+        cells = len(vars(modules["__main__"]).get("_ih") or ())  # IPython's.
+        if cells != self._cells:
+            self._cells = cells
+        elif len(modules) == self._count and sys.path == self._path:
+            for name, (module, spec, _, _) in self.imported.items():
                 if modules.get(name, module) is not module or module.__spec__ is not spec:
                     break
             else:
@@ -80,9 +86,17 @@ class OwnModules:
             self._sources[name, version] = source
         return pickle.dumps(tuple(source)) if source else b""
 
+    def _is_patched(self, known: _Imported) -> bool:
+        """A notebook's autoreload gives functions their new code where it can, and reloads nothing."""
+        if not self._cells or [*map(id, now := _code_in(known.module))] == [*map(id, known.code)]:
+            return False
+        known.code[:] = now
+        source = _read(known.spec)
+        return source is not None and importlib.util.source_hash(source.text) != known.version[1]
+
     def _look_at(self, name: str, module: Any) -> None:
         spec, known = _spec_of(module), self.imported.get(name)
-        if known and known.module is module and known.spec is spec:
+        if known and known.module is module and known.spec is spec and not self._is_patched(known):
             return
         source = None
         if (
@@ -98,7 +112,7 @@ class OwnModules:
             version = known.version[0] + 1 if known else 1, importlib.util.source_hash(source.text)
             self._sources[name, version[1]] = source
             self.imported.pop(name, None)  # Evaluators reload in this order.
-            self.imported[name] = _Imported(module, spec, version)
+            self.imported[name] = _Imported(module, spec, version, _code_in(module) if self._cells else [])
         else:
             self._others[name] = module
             self.imported.pop(name, None)
@@ -150,6 +164,21 @@ def places_of(name: str) -> list[Path]:
 def is_also_installed(name: str) -> bool:
     spec = PathFinder.find_spec(name, [*site.getsitepackages(), site.getusersitepackages()])
     return spec is not None and spec.origin is not None
+
+
+def _code_in(module: Any) -> list[Any]:
+    held = list(object.__getattribute__(module, "__dict__").values())
+    seen = set()
+    for value in held:  # Which grows.
+        if id(value) not in seen:
+            seen.add(id(value))
+            if issubclass(type(value), type):
+                held += vars(value).values() if value.__module__ == module.__name__ else ()
+            elif type(value) is property:
+                held += value.fget, value.fset
+            elif hasattr(type(value), "__get__"):
+                held.append(getattr(value, "__wrapped__", None) or getattr(value, "func", None))
+    return [value.__code__ for value in held if type(value) is FunctionType]
 
 
 def _spec_of(module: Any) -> ModuleSpec | None:

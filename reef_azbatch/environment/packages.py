@@ -76,7 +76,9 @@ class Chooser:
             _leave_to_nodes(error)
         chosen = Chosen(files, self._collector.projects)
         versions = chosen.versions
-        self._explain(chosen, dict.fromkeys(self._installed.keys() - versions, "is not in requirements"))
+        self._explain(
+            chosen, dict.fromkeys(self._installed.keys() - versions, "is not in the setting requirements")
+        )
         ours = {name: self._installed[name].version for name in _PICKLED if name in self._installed}
         other = [
             name for name in ours if name in versions and Version(versions[name]).public != ours[name].public
@@ -112,6 +114,7 @@ class Chooser:
                 pins[each.name] = exact
             else:
                 _say(f"The nodes get the index's own build of {pins[each.name]}, and not {each.version}.")
+                pins[each.name] += f",!={each.version}"
         lacking: dict[str, str] = {}
         copied = [each.name for each in found.copied]
         # What a copy needs only on Linux is not installed on a laptop that runs something else.
@@ -147,12 +150,8 @@ class Chooser:
         )
 
     def _explain(self, chosen: Chosen, left_out: Mapping[str, str]) -> None:
-        remedy = (
-            "Import it before the job starts, or add it to the project's dependencies or to requirements."
-        )
         for name in sorted(left_out.keys() - {NAME}):
-            why = left_out[name]
-            sentence = f"The driver has {name}, but it {why}." + f" {remedy}" * ("(" not in why)
+            sentence = f"The driver has {name}, but it {left_out[name]}."
             chosen.left_out |= dict.fromkeys(self._installed[name].modules, sentence)
 
 

@@ -72,7 +72,7 @@ class Code:
     def __init__(self, results_dir: Path) -> None:
         self.files: Contents = {}
         self._walker = Walker(results_dir)
-        self._whole: set[str] = set()
+        self.whole: set[str] = set()
 
     def add_project(self, project: Project) -> None:
         """All but what the driver would import from somewhere else."""
@@ -113,7 +113,7 @@ class Code:
             name.removesuffix("/__init__.py"): path.parent for name, path in sources.items() if _is_init(name)
         }
         for name, folder in packages.items():
-            if name.partition("/")[0] not in self._whole and name.rpartition("/")[0] not in packages:
+            if name.partition("/")[0] not in self.whole and name.rpartition("/")[0] not in packages:
                 found = list(self._walker.module(folder))
                 unused = [each.name[: -len("__init__.py")] for each in found if _is_init(each.name)]
                 unused = [inner for inner in unused if f"{name}/{inner}__init__.py" not in sources]
@@ -133,7 +133,7 @@ class Code:
 
     def _add_whole(self, name: str, path: Path) -> None:
         if path.is_dir():
-            self._whole.add(name)
+            self.whole.add(name)
             self.files |= folder_members(path, name, self._walker.module(path), _TOO_LARGE)
         elif _may_go(path.name, path.parent):
             self.files[path.name] = path

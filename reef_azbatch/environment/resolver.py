@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -80,7 +80,7 @@ class Resolver:
         return True
 
     def resolve(
-        self, more: Iterable[str], *, forced: Iterable[str] = (), without: Iterable[str] = ()
+        self, more: Iterable[str], *, forced: Collection[str] = (), without: Iterable[str] = ()
     ) -> Contents:
         """The files for the nodes, in which every version is chosen.
 
@@ -103,6 +103,7 @@ class Resolver:
         lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
         if any("--hash" in line for line in self._lines):  # They are all pinned, and nodes must check them.
             return self._files
+        lines += [pin for pin in forced if "!=" in pin]  # A bare pin also matches builds such as +cpu.
         folders = {"/".join(name.split("/")[:3]) for name in self._files if name.count("/") > 2}
         projects = {
             line: found[1] for line in lines if (found := _PLACE.search(line)) and found[1] in folders

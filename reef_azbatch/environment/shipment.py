@@ -28,6 +28,7 @@ from reef_azbatch.storage.content import store_input, upload_archive
 
 VARIABLE = "REEF_SHIPMENT"
 _INHERITED = ("requirements", "conda", "modules")
+_USER_NEEDS = ("cloudpickle", "injector", "xxhash")  # For a module that imports our public names.
 _SHIM_NEEDS = ("grpcio", "protobuf", "psutil")
 
 
@@ -148,6 +149,6 @@ async def _ship_ours(settings: Settings, target: Target, blobs: Blobs) -> Shipme
         gateway_pins=pins((*_SHIM_NEEDS, "asyncssh"), packages),
         driver_pins=pins(package.dependencies, packages),
         driver_ranges=package.ranges,
-        user_pins=pins({"cloudpickle", "injector"} & packages.keys(), packages),
+        user_pins=pins({*_USER_NEEDS} & packages.keys(), packages),
         uv=await store_input(blobs, uv.read_bytes()) if uv else None,
     )

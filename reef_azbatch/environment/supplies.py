@@ -129,7 +129,6 @@ def _gather(settings: Settings, target: "Target", purpose: Purpose) -> Supplies:
         return _in_place(settings, supplies, project, purpose) if project else supplies
 
     needed = _needed(project, purpose) if project else None
-    sources = needed.files() if needed else {}
     chosen = None
     if settings.requirements or (project and settings.finds_packages):
         from reef_azbatch.environment.packages import Chooser
@@ -146,13 +145,17 @@ def _gather(settings: Settings, target: "Target", purpose: Purpose) -> Supplies:
         supplies = replace(
             supplies, packages=supplies.packages | {CONDA_FILE: conda.resolve(settings.conda, target)}
         )
-    return replace(supplies, code=_code(settings, project, sources, chosen)) if project else supplies
+    return (
+        replace(supplies, code=_code(settings, project, purpose, needed, chosen))
+        if project and needed
+        else supplies
+    )
 
 
 def _in_place(settings: Settings, supplies: Supplies, project: Project, purpose: Purpose) -> Supplies:
     """The plain emulator's nodes can read the originals. A sweep keeps a copy, to be resumed from."""
     if purpose.needed or (purpose.command and purpose.for_driver):
-        return replace(supplies, code=_code(settings, project, _needed(project, purpose).files(), None))
+        return replace(supplies, code=_code(settings, project, purpose, _needed(project, purpose), None))
     folders = own_modules.own_folders() if purpose.is_this_program else _searched(project, purpose)
     folders += [str(folder) for folder in project.folders if not own_modules.hides_anything(folder)]
     sources: Contents = {**_needed(project, purpose).files()} if purpose.command else {}
@@ -194,7 +197,9 @@ def _needed(project: Project, purpose: Purpose) -> "NeededModules":
     return needed
 
 
-def _code(settings: Settings, project: Project, sources: Members, chosen: "Chosen | None") -> Contents:
+def _code(
+    settings: Settings, project: Project, purpose: Purpose, needed: "NeededModules", chosen: "Chosen | None"
+) -> Contents:
     from reef_azbatch.environment.lock_files import Declared
 
     code = Code(settings.results_dir)
@@ -205,7 +210,9 @@ def _code(settings: Settings, project: Project, sources: Members, chosen: "Chose
     )
     if not is_installed:
         code.add_project(project)
-    code.add_imported(sources)
+    code.add_imported(needed.files())
+    if not purpose.needed:
+        needed.report(code.whole)
     check_total({name: path for name, path in code.files.items() if isinstance(path, Path)}, "the project")
     code.report()
     own = own_modules.modules_in(project.home) | {

@@ -122,8 +122,9 @@ class _Checks:
         self._settings = self._given.with_preset()
         if not self._given.embedded:
             return f"The account is at {self._given.endpoint}."
+        urls = [self._given.index_url, self._given.python_mirror]
         emulator = self._stack.enter_context(
-            contextlib.closing(EmulatorProcess(rehearse=self._given.rehearse))
+            contextlib.closing(EmulatorProcess(rehearse=self._given.rehearse, index_urls=urls))
         )
         self._settings = self._settings.with_account(emulator.account().environment())
         return "No account is named, so this checks the embedded emulator, not Azure."

@@ -41,14 +41,18 @@ def program(path, script):
     write(path, f"#!/bin/sh\n{script}\n").chmod(0o755)
 
 
-def wheel(folder, name, version="1", files=None):
+def wheel(folder, name, version="1", files=None, needs=(), tag="py3-none-any"):
     Path(folder).mkdir(parents=True, exist_ok=True)
-    path, info = Path(folder, f"{name}-{version}-py3-none-any.whl"), f"{name}-{version}.dist-info"
+    path, info = Path(folder, f"{name}-{version}-{tag}.whl"), f"{name}-{version}.dist-info"
+    fields = "".join(f"Requires-Dist: {need}\n" for need in needs)
     with zipfile.ZipFile(path, "w") as zipped:
         for member, text in (files or {f"{name}.py": f"VERSION = {version!r}"}).items():
             zipped.writestr(member, text)
-        zipped.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        zipped.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        zipped.writestr(
+            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{fields}"
+        )
+        zipped.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n")
+        zipped.writestr(f"{info}/top_level.txt", name)
         zipped.writestr(f"{info}/RECORD", "")
     return str(path)
 

@@ -162,7 +162,9 @@ def test_uv_accepts_each_form_of_line(start):
 def test_a_project_that_depends_on_this_package_gets_the_drivers_copy(start):
     container = start(requirements=project("project", needs="reef-azbatch")).container()
 
-    assert printed(container, python("import project; from reef_azbatch import ResourceManager")) == ""
+    assert (
+        printed(container, python("import project; from reef_azbatch import Executor, ResourceManager")) == ""
+    )
 
 
 @slow
@@ -286,12 +288,8 @@ def test_a_node_without_uv_gets_it_from_storage_once(start, nodes, tool):
 
     [fetched] = nodes.emulator.root.rglob("uv-" + "?" * 64)
     assert fetched.read_bytes() == Path(find_uv_bin()).read_bytes()
-    assert (
-        sum(
-            fetched.name[3:] in each["path"] and each["method"] == "GET" for each in nodes.emulator.requests()
-        )
-        == 1
-    )
+    reads = [each for each in nodes.emulator.requests() if each["method"] == "GET"]
+    assert sum(fetched.name[3:] in each["path"] for each in reads) == 1
 
 
 @slow

@@ -191,18 +191,28 @@ def environment(tmp_path):
     }
 
 
+def set_stage(block, python):
+    """Writes the block and its files to the current folder. Returns the command that runs it."""
+    stage = STAGES[block.stages[0]] if block.stages else Stage()
+    text, command = block.script, ["sh", "-ex", "example.sh"]
+    if block.language == "python":
+        as_test = ["-m", "pytest", "-q", "-p", "no:cacheprovider"] if "def test_" in block.text else []
+        text, command = block.text, [python, *as_test, "example.py"]
+    for placeholder, value in stage.replace.items():
+        text = text.replace(placeholder, value)
+    assert not re.search(r"https://|requirement", text), "This would need Azure or a package index."
+    files = FILES | stage.files | {command[-1]: "\n".join([stage.before, text, stage.after])}
+    for name, content in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(content)
+    Path("bin/convert").chmod(0o755)
+    return command, stage
+
+
 @pytest.fixture
 def perform(request, environment):
-    def perform_block(block, text, command):
-        stage = STAGES[block.stages[0]] if block.stages else Stage()
-        for placeholder, value in stage.replace.items():
-            text = text.replace(placeholder, value)
-        assert not re.search(r"https://|requirement", text), "This would need Azure or a package index."
-        files = FILES | stage.files | {command[-1]: "\n".join([stage.before, text, stage.after])}
-        for name, content in files.items():
-            Path(name).parent.mkdir(exist_ok=True)
-            Path(name).write_text(content)
-        Path("bin/convert").chmod(0o755)
+    def perform_block(block):
+        command, stage = set_stage(block, sys.executable)
         if stage.account:
             emulator = request.getfixturevalue("batch_emulator")
             emulator.configure(task_environment={"PYTHONPATH": environment["PYTHONPATH"]})
@@ -218,13 +228,12 @@ def perform(request, environment):
 
 @each(block for block in BLOCKS if block.language == "python")
 def test_python_runs(block, perform):
-    as_test = ["-m", "pytest", "-q", "-p", "no:cacheprovider"] if "def test_" in block.text else []
-    perform(block, block.text, [sys.executable, *as_test, "example.py"])
+    perform(block)
 
 
 @each(block for block in SHELL if block.script)
 def test_commands_run(block, perform):
-    perform(block, block.script, ["sh", "-ex", "example.sh"])
+    perform(block)
 
 
 @each(block for block in SHELL if SERVE in block.commands)

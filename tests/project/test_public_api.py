@@ -8,6 +8,11 @@ import reef_azbatch
 
 # Behaviour that users must find the same as under an Executor.
 SHARED = {
+    "reef_azbatch.node.evaluator.logs",
+    "reef_azbatch.protocol.logs",
+    "reef_azbatch.protocol.warning_filters",
+    "reef_azbatch.work.executor.log_setup",
+    "reef_azbatch.work.executor.logs",
     "reef_azbatch.protocol.exceptions",
     "reef_azbatch.protocol.generators",
     "reef_azbatch.work.retry",

@@ -80,7 +80,7 @@ def test_a_project_arrives_with_no_settings(survey):
     done = script(
         survey,
         """
-        import importlib.util, subprocess, sys, pandas, survey
+        import importlib.metadata, subprocess, sys, pandas, survey
         def output(*command): return subprocess.run(command, capture_output=True, text=True)
         with Executor(1) as pool:
             def run(*call): return pool.submit(*call).result()
@@ -88,9 +88,10 @@ def test_a_project_arrives_with_no_settings(survey):
             assert run(lambda: pandas.__version__) == pandas.__version__ < "3"
             assert not run(__import__("os").path.exists, survey.__file__)
             assert run(output, "survey").stdout == "rows 2 0.3\\n"
-            assert not run(importlib.util.find_spec, "ipykernel")
-            assert "is a tool" in run(output, "python", "-c", "import ru" + "ff").stderr
-            assert "git ignores it" in run(output, "python", "-c", "import survey.pri" + "vate").stderr
+            sent = run(lambda: {each.name for each in importlib.metadata.distributions()})
+            assert "pandas" in sent and not sent & {"ipykernel", "jupyter_client", "ruff", "appnope"}
+            assert "is a tool" in run(output, "python", "-c", "import ruff").stderr
+            assert "git ignores it" in run(output, "python", "-c", "import survey.private").stderr
         """,
     )
 
@@ -157,9 +158,9 @@ def test_submitted_drivers_and_sweeps_get_the_project_and_nothing_private(survey
         import os, survey
         from reef_azbatch import Executor
         with Executor(1) as pool:
-            print(*pool.submit(lambda: (survey.table().height.sum(), os.environ["GREETING"])).result())
+            print(*pool.submit(lambda: (survey.table().height.sum(), os.environ["GREETING"][:8])).result())
     """
-    write(tmp_path, {"driver.py": driver, "vars.env": "GREETING='good day'"})
+    write(tmp_path, {"driver.py": driver, "vars.env": "GREETING='good day hunter2'"})
     with contextlib.closing(BatchEmulator(tmp_path, rehearse=True)) as emulator:
         for name, value in emulator.environment.items():
             monkeypatch.setenv(name, value)
@@ -175,21 +176,25 @@ def test_submitted_drivers_and_sweeps_get_the_project_and_nothing_private(survey
         blobs = [path.read_bytes() for path in (emulator.root / "blobs").rglob("*") if path.is_file()]
 
     assert any(b"oak,21" in blob for blob in blobs)
-    assert not any(b"'hunter2'" in blob or b"good day" in blob.replace(b"61 good day", b"") for blob in blobs)
+    assert [blob[:200] for blob in blobs if b"hunter2" in blob] == []
 
 
 def test_a_script_with_no_project_gets_the_drivers_versions_its_modules_and_their_data(plain, tmp_path):
     files = {
         "scripts/shapes/__init__.py": "",
         "scripts/shapes/sides.txt": "4",
-        "scripts/helpers.py": "import pathlib\ndef name(): return (pathlib.Path(__file__).parent / 'name.txt').read_text()",
+        "scripts/helpers.py": """
+            from pathlib import Path
+            def name(): return (Path(__file__).parent / "name.txt").read_text()
+        """,
         "scripts/name.txt": "square",
         "scripts/unused.py": "",
     }
     write(tmp_path, files)
     code = """
         import importlib.resources, subprocess, pandas, helpers, shapes
-        def read(): return importlib.resources.files("shapes").joinpath("sides.txt").read_text(), helpers.name()
+        def read():
+            return importlib.resources.files("shapes").joinpath("sides.txt").read_text(), helpers.name()
         with Executor(1) as pool:
             assert pool.submit(lambda: pandas.__version__).result() == pandas.__version__ < "3"
             assert pool.submit(read).result() == ("4", "square")
@@ -221,7 +226,7 @@ def test_the_grid_search_runs_with_only_scikit_learn_named(plain):
 
 
 def test_a_git_install_arrives_though_the_nodes_cannot_reach_its_repository(tmp_path):
-    build = '[project]\nname = "vendored"\nversion = "1"\n[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"'
+    build = '[project]\nname = "vendored"\nversion = "1"\n' + PYPROJECT[PYPROJECT.index("[build-system]") :]
     write("repository", {"pyproject.toml": build, "vendored/__init__.py": "def answer(): return 42"})
     commit = "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm first"
     subprocess.run(commit, shell=True, cwd="repository", check=True)

@@ -11,10 +11,10 @@ import math
 
 import asyncssh
 
-from reef_azbatch.cloud.calls import quieten_this_thread
 from reef_azbatch.cloud.jobs import Jobs
 from reef_azbatch.cloud.placement import Head, Placement
 from reef_azbatch.cloud.pools import Pools
+from reef_azbatch.cloud.quiet import quieten_this_thread
 from reef_azbatch.cloud.task_options import TaskCommand
 from reef_azbatch.cloud.tasks import Tasks
 from reef_azbatch.core.inputs import CallFailing, CallRecovered, RouteChanged

@@ -3,8 +3,8 @@
 import logging
 import pickle
 import warnings
-from typing import Any
 
+from reef_azbatch.driver.cpython import emptied_when_levels_change
 from reef_azbatch.protocol.calls import PICKLE_PROTOCOL
 from reef_azbatch.protocol.logs import LogSetup
 from reef_azbatch.protocol.warning_filters import Filter, with_names
@@ -23,8 +23,7 @@ def current_filters() -> bytes:
 
 def current_setup() -> bytes:
     root = logging.root
-    # `setLevel` and `disable` empty this cache, and nothing else tells of a change.
-    cache: dict[Any, Any] = root._cache  # type: ignore[attr-defined]
+    cache = emptied_when_levels_change()
     # Nothing at all tells of a new handler, but most come with a level or with a new logger.
     counts = len(root.handlers), len(root.manager.loggerDict)
     found: dict[tuple[int, int], bytes] | None = cache.get(__name__)

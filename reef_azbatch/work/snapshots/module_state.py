@@ -225,7 +225,7 @@ class ModuleState:
         return self._imports[name]
 
     def _places_in(self, name: str) -> list[Place]:
-        module, _, version = self._modules.imported[name]
+        module, _, version, _ = self._modules.imported[name]
         if self._places.get(name, [None])[0] != version:
             root = Place(module, (name,), module_facts(self._modules.text_of(name)), self._catalogue, None)
             self._places[name] = version, list(root.with_inner(set()))

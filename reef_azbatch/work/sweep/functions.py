@@ -61,6 +61,7 @@ def pack(
         function = _pickle(_prepared(fn, changes), "The function", note)
     (folder / launch.FUNCTION).write_bytes(function)
     neighbours = {f"{launch.NEIGHBOURS}/{name}": path for name, path in needed.files().items()}
+    needed.report()
     (folder / launch.LEFT_BEHIND).write_text(" ".join(needed.left_behind()), "utf-8")
     files = {name: folder / name for name in (launch.FUNCTION, launch.ARGUMENTS, launch.LEFT_BEHIND)}
     return items, files | neighbours

@@ -185,7 +185,8 @@ def test_nodes_that_build_an_environment_get_the_drivers_dask():
     pins = tuple(f"{name}=={version(name)}" for name in ("dask", "distributed"))
 
     assert for_dask(Settings(requirements=["numpy"])).requirements == ("numpy", *pins)
-    assert for_dask(Settings(bootstrap=True)).requirements == pins
+    assert for_dask(Settings(bootstrap=True, project="off")).requirements == pins
+    assert for_dask(Settings(bootstrap=True)).requirements == ()  # All the driver's packages go.
     assert for_dask(Settings()).requirements == for_dask(Settings(bootstrap=False)).requirements == ()
 
 

@@ -203,8 +203,8 @@ def test_nodes_that_install_anything_get_this_version_of_joblib():
         return with_own_version(Settings(**settings), "joblib").requirements
 
     pin = f"joblib=={joblib.__version__}"
-    assert requirements() == requirements(bootstrap=False) == ()
-    assert requirements(bootstrap=True) == (pin,)
+    assert requirements() == requirements(bootstrap=False) == requirements(bootstrap=True) == ()
+    assert requirements(bootstrap=True, project="off") == (pin,)
     assert requirements(requirements=["joblib-extras==1"]) == ("joblib-extras==1", pin)
     assert requirements(requirements=["joblib==1.5"]) == ("joblib==1.5",)
 
