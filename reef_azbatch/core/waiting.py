@@ -88,8 +88,8 @@ def _silent_shims(state: State, pool: PoolRecord) -> Iterator[Explanation]:
         yield Explanation(
             WaitReason.SHIM_NOT_CONNECTED,
             f"The task of container {silent[0].id} is running on node {silent[0].node_id}, but its shim has "
-            f"not reached the driver at {state.driver_address}. Unless it is still starting, check "
-            "the setting advertise_address and any firewall.",
+            f"not reached the driver at {state.driver_address}. The node may still be installing packages. "
+            "If this goes on, check any firewall, and advertise_address if it is set.",
         )
 
 

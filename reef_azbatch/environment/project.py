@@ -14,7 +14,7 @@ from reef_azbatch.environment.local_files import Contents, Members, folder_membe
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap.plan import METADATA_FOLDER, PROGRAMS_FOLDER
 from reef_azbatch.storage.folder_contents import Found, Walker, is_left_out
-from reef_azbatch.storage.git_ignore import GitIgnore
+from reef_azbatch.storage.git_ignore import GitIgnore, is_project
 
 if TYPE_CHECKING:
     from reef_azbatch.environment.installed import Package
@@ -61,9 +61,11 @@ class Project:
         """Those whose packages and modules are the project's."""
         return _import_folders(self.root) if self.root else []
 
-
-def is_project(path: Path) -> bool:
-    return os.path.isfile(path / "pyproject.toml") or os.path.isfile(path / "setup.py")
+    @property
+    def modules(self) -> dict[str, Path]:
+        """By top-level name, but for those that the driver would import from somewhere else."""
+        found = _modules_in(self.folders)
+        return {name: path for name, path in found if path in (own_modules.places_of(name) or [path])}
 
 
 class Code:
@@ -75,10 +77,8 @@ class Code:
         self.whole: set[str] = set()
 
     def add_project(self, project: Project) -> None:
-        """All but what the driver would import from somewhere else."""
-        for name, path in _modules_in(project.folders):
-            if path in (own_modules.places_of(name) or [path]):
-                self._add_whole(name, path)
+        for name, path in project.modules.items():
+            self._add_whole(name, path)
 
     def add_package(self, package: "Package") -> None:
         """One that no index has, with the record by which it finds its own version and plug-ins."""
@@ -132,10 +132,10 @@ class Code:
         self._walker.report("To ship one with its package, name both in modules.", named)
 
     def _add_whole(self, name: str, path: Path) -> None:
-        if path.is_dir():
+        if path.is_dir() and _may_go(f"{path.name}/__init__.py", path.parent):
             self.whole.add(name)
             self.files |= folder_members(path, name, self._walker.module(path), _TOO_LARGE)
-        elif _may_go(path.name, path.parent):
+        elif path.is_file() and _may_go(path.name, path.parent):
             self.files[path.name] = path
             self._add_named_data("", path)
 
@@ -144,7 +144,7 @@ class Code:
         text, folder = module.read_text("utf-8", "replace"), module.parent
         for line in re.findall(r".*__file__.*", text):
             for name in re.findall(r"""["'](\w[\w .-]*(?:/\w[\w .-]*)*)/?["']""", line):
-                if os.path.exists(path := folder / name) and _may_go(name, folder):
+                if os.path.exists(path := folder / name) and _may_go(name + "/." * path.is_dir(), folder):
                     into = f"{place}/{name}".lstrip("/")
                     if path.is_file():
                         self.files |= folder_members(

@@ -15,12 +15,12 @@ from packaging.utils import canonicalize_name
 
 from reef_azbatch.environment.local_files import Contents, Members, check_total, folder_members
 from reef_azbatch.environment.lock_files import Declared, Lock
-from reef_azbatch.environment.project import is_project
 from reef_azbatch.environment.this_package import NAME, ROOT, is_checkout
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE
 from reef_azbatch.protocol.redaction import redact
 from reef_azbatch.storage.folder_contents import Walker, is_left_out
+from reef_azbatch.storage.git_ignore import is_project
 
 _ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
 # Valid as the names of packages, but never meant so.

@@ -189,9 +189,11 @@ def _needed(project: Project, purpose: Purpose) -> "NeededModules":
         texts += [*(script.get("_ih") or ()), "".join(linecache.getlines(script.get("__file__") or ""))]
         needed.note_imported()
     else:
-        needed = NeededModules(_searched(project, purpose))
+        needed = NeededModules([*_searched(project, purpose), *map(str, project.folders)])
     for option, value in itertools.pairwise(words):
         texts += [value] if option == "-c" else [f"import {value}.__main__"] if option == "-m" else []
+    # What the project's packages import goes too, such as a generated _version.py that git ignores.
+    texts += [f"import {name}" for name in project.modules]
     for text in texts:
         needed.note_source(text)
     return needed

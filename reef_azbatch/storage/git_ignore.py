@@ -49,7 +49,8 @@ class GitIgnore:
         real = folder.resolve()
         root = next((above for above in (real, *real.parents) if (above / ".git").exists()), None)
         # A project that was unpacked from an archive has its .gitignore, but no repository.
-        root = root or (Path.cwd() if real.is_relative_to(Path.cwd()) else real)
+        tops = (above for above in reversed(real.parents) if above == Path.cwd() or is_project(above))
+        root = root or next(tops, real)
         found = cls._of_root(root)
         for name in real.relative_to(root).parts:
             found = replace(found.enter(root := root / name), _only_tracked=False)
@@ -96,6 +97,10 @@ class GitIgnore:
                 if (line := _Line(text, self._path)).ignores is not None:
                     added.append(line)
         return replace(self, _lines=(*reversed(added), *self._lines))
+
+
+def is_project(path: Path) -> bool:
+    return os.path.isfile(path / "pyproject.toml") or os.path.isfile(path / "setup.py")
 
 
 def _git(folder: Path, *arguments: str) -> str:

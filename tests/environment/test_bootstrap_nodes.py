@@ -309,7 +309,8 @@ def test_a_node_without_python_gets_it_once_from_the_mirror(start, nodes, tmp_pa
     program(
         nodes.bin / "uv",
         f"""case "$1 $2" in
-        "python install") mkdir -p "$UV_PYTHON_INSTALL_DIR"; echo $UV_PYTHON_INSTALL_MIRROR >>{tmp_path}/asked ;;
+        "python install") mkdir -p "$UV_PYTHON_INSTALL_DIR"
+            echo $UV_PYTHON_INSTALL_MIRROR >>{tmp_path}/asked ;;
         "python find") [ -d "$UV_PYTHON_INSTALL_DIR" ] && echo "{INTERPRETER}" ;;
         *) exec "{find_uv_bin()}" "$@" ;;
         esac""",

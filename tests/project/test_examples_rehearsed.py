@@ -17,7 +17,7 @@ pytestmark = MARKS
 # What each prints at its end. word_count.py runs count_words.py.
 ENDINGS = {
     "word_count.py": r"\d+ words, \d+ different",
-    "train.py": r"\[0\.\d+, 2\.\d+, -1\.\d+\]",
+    "train.py": r"\[0\.76\d+, 3\.06\d+, -1\.52\d+\]",
     "joblib_grid_search.py": r"scores 0\.97",
     "dask_groupby.py": "equal those of pandas",
     "parsl_workflow.py": "9592 primes",
@@ -68,6 +68,9 @@ def test_the_training_example_needs_no_settings(tmp_path):
 def test_an_example_of_the_guide(block, bare, tmp_path, monkeypatch):
     monkeypatch.setenv("REEF_AZBATCH_JOURNAL", str(tmp_path / "state/reef-azbatch/journals"))
     command, stage = manual.set_stage(block, bare.python)
+    if "convert" in block.text:
+        monkeypatch.setenv("REEF_AZBATCH_APT", "imagemagick")
+        Path("photos/a.jpg").write_text("P1 4 4 " + "0 1 " * 8)
     with contextlib.ExitStack() as stack:
         if stage.account:
             emulator = stack.enter_context(contextlib.closing(BatchEmulator(Path("results"), rehearse=True)))

@@ -31,6 +31,7 @@ FILES = {
     "src/survey/__init__.py": """
         from importlib import metadata, resources
         import pandas
+        from survey import _version
         VERSION = metadata.version("survey")
         def table():
             with resources.files("survey").joinpath("data/heights.csv").open() as file:
@@ -39,7 +40,9 @@ FILES = {
     "src/survey/cli.py": "import survey\ndef main(): print('rows', len(survey.table()), survey.VERSION)",
     "src/survey/private.py": "TOKEN = 'hunter2'",
     "src/survey/data/heights.csv": "name,height\noak,21\nfir,40\n",
-    ".gitignore": "private.py\n.venv\n",
+    "src/survey/_version.py": "",
+    "scratch/__init__.py": "KEY = 'hunter2'",
+    ".gitignore": "_version.py\nscratch/\nprivate.py\n.venv\n",
     "stray.py": "PASSWORD = 'hunter2'",
 }
 
@@ -80,13 +83,13 @@ def test_a_project_arrives_with_no_settings(survey):
     done = script(
         survey,
         """
-        import importlib.metadata, subprocess, sys, pandas, survey
+        import importlib.metadata, os, subprocess, sys, pandas, survey
         def output(*command): return subprocess.run(command, capture_output=True, text=True)
         with Executor(1) as pool:
             def run(*call): return pool.submit(*call).result()
             pandas.testing.assert_frame_equal(run(survey.table), survey.table())
             assert run(lambda: pandas.__version__) == pandas.__version__ < "3"
-            assert not run(__import__("os").path.exists, survey.__file__)
+            assert not run(os.path.exists, survey.__file__)
             assert run(output, "survey").stdout == "rows 2 0.3\\n"
             sent = run(lambda: {each.name for each in importlib.metadata.distributions()})
             assert "pandas" in sent and not sent & {"ipykernel", "jupyter_client", "ruff", "appnope"}

@@ -7,6 +7,7 @@ import re
 import socket
 import urllib.request
 from collections.abc import Awaitable, Callable, Collection
+from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import psutil
@@ -19,6 +20,7 @@ from reef_azbatch.emulator.rehearsal.indexes import DEFAULT_PORTS
 _CLOUD_SERVICES = ("168.63.129.16", "100.100.100.200", "fd00:ec2::254")
 _FOR_THE_PROXY = re.compile(r"(?i)(proxy-[\w-]+|connection|keep-alive):")
 _CONNECT_SECONDS = 20
+_LOOKUP_SECONDS = 10
 
 
 def refusal(address: str, own_addresses: Collection[str], *, is_index: bool) -> str | None:
@@ -48,6 +50,7 @@ class WebProxy(Relay):
         super().__init__(WORKING, listener)
         self._inside = inside
         self._indexes = indexes
+        self._lookups: dict[str, asyncio.Task[list[Any]]] = {}
 
     async def connect(self, tunnel: Tunnel, source: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
         request, *headers = (await source.readuntil(b"\r\n\r\n")).decode("latin-1").split("\r\n")[:-2]
@@ -93,9 +96,17 @@ class WebProxy(Relay):
                 continue
         raise _Refused(f"502 The rehearsal could not reach {host}:{port}")
 
+    def _look_up(self, host: str) -> "asyncio.Task[list[Any]]":
+        """An installer opens dozens of connections at once, and a resolver drops some of the questions."""
+        if host not in self._lookups:
+            loop = asyncio.get_running_loop()
+            self._lookups[host] = loop.create_task(loop.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+            loop.call_later(_LOOKUP_SECONDS, self._lookups.pop, host)
+        return self._lookups[host]
+
     async def _allowed_addresses(self, host: str, port: int) -> list[str]:
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            found = await asyncio.shield(self._look_up(host))
         except socket.gaierror:
             return []  # An upstream proxy may still know the name.
         addresses = [str(each[4][0]) for each in found]
