@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from reef_azbatch.emulator.blob.disk import remove_tree, rescue_blobs
-from reef_azbatch.emulator.launcher import module_command
+from reef_azbatch.emulator.common.children import module_command
 from reef_azbatch.emulator.nodes.processes import Origin, kill_all
 
 

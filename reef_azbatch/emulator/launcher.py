@@ -4,12 +4,12 @@ import json
 import os
 import re
 import subprocess
-import sys
 import threading
 from collections.abc import Iterable
 from pathlib import Path
 
 from reef_azbatch.emulator.common.account import Account, EmulatorError
+from reef_azbatch.emulator.common.children import module_command
 
 __all__ = ["Account", "EmulatorError", "EmulatorProcess"]
 
@@ -141,20 +141,3 @@ def _copy_of_stderr() -> int:
     except OSError:
         with open(os.devnull, "wb") as nowhere:
             return fcntl.fcntl(nowhere, fcntl.F_DUPFD_CLOEXEC, 3)
-
-
-# `-m` would let a stray `random.py` in the working folder stand in for the real one, and would not
-# find a package that the parent imported from a plain checkout.
-_BOOTSTRAP = """\
-import sys
-home = sys.argv[1]
-sys.path[:] = [entry for entry in sys.path if entry]
-if home not in sys.path: sys.path.insert(0, home)
-from {package}.{module} import main
-main(*sys.argv[2:])"""
-
-
-def module_command(module: str, *arguments: str) -> list[str]:
-    """A command that calls `main(*arguments)` in the emulator's module of that name."""
-    code = _BOOTSTRAP.format(package=__package__, module=module)
-    return [sys.executable, "-c", code, str(Path(__file__).absolute().parents[2]), *arguments]

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap.plan import LEFT_OUT_FILE
-from reef_azbatch.storage.folder_contents import Found, Walker
-from reef_azbatch.units import GIB, MIB, format_size
+from reef_azbatch.storage.folder_contents import MAX_CODE_BYTES, Found, Walker
+from reef_azbatch.units import GIB, format_size
 
 Members = dict[str, Path]  # The name in an archive, and the source.
 Contents = dict[str, Path | bytes]
 
-MAX_FOLDER_BYTES, MAX_FOLDER_FILES = 256 * MIB, 20_000
+MAX_FOLDER_BYTES, MAX_FOLDER_FILES = MAX_CODE_BYTES, 20_000
 MAX_ARCHIVE_BYTES = 4 * GIB
 _TOO_LARGE = "Move data out and ship it as a launch's files, or build a wheel and name that in requirements."
 

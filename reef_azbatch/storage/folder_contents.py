@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 FORMAT_FILE = ".reef-format"
 SWEEP_FOLDER, SWEEP_LOCK = ".sweep", "lock"  # They mark a map's results folder.
 MAX_NAMES_REPORTED = 8
+MAX_CODE_BYTES = 256 << 20  # In one project or package.
 # Some file systems keep times this coarsely, so a file this fresh can change without showing it.
 TIMESTAMP_GRAIN_SECONDS = 2.0
 
@@ -146,7 +147,10 @@ class Walker:
             reason = None if whole else _why_omit(path, status) or _why_omit_link(path, status, top, is_link)
             if not reason and ignore:
                 reason = _why_omit_code(path, is_folder, ignore, () if depth else built)
-            if not reason and not whole and _holds_secrets(path, status):  # Last, since it reads the file.
+            is_refused = code and status.st_size > MAX_CODE_BYTES  # By the caller, and without a long read.
+            if not (reason or whole or is_refused) and _holds_secrets(
+                path, status
+            ):  # Last: it reads the file.
                 reason = Reason.SECRET
             if reason := reason or self._why_omit_special(path, status, is_link, depth):
                 if reason is not Reason.LITTER:

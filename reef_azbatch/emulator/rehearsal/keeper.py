@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from reef_azbatch.emulator.launcher import module_command
+from reef_azbatch.emulator.common.children import module_command
 from reef_azbatch.emulator.rehearsal import linux
 from reef_azbatch.emulator.rehearsal.image import Image
 
