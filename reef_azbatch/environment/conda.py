@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import subprocess
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from reef_azbatch.environment.target import Target
-from reef_azbatch.environment.uv_program import cache_folder
+from reef_azbatch.environment.uv_program import CannotResolve, cache_folder, run_patiently
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap import micromamba
 from reef_azbatch.node.bootstrap.installer import excerpt
@@ -26,7 +25,7 @@ def resolve(items: Iterable[str], target: Target) -> bytes:
     arguments = ["--override-channels", *(f"--channel={channel}" for channel in channels), *specs]
     try:
         links = _solve(arguments, target)
-    except Explained as error:
+    except (CannotResolve, Explained) as error:
         log.warning("The nodes will choose the versions for conda, since this machine cannot. %s", error)
         return json.dumps({"arguments": arguments}).encode()
     return json.dumps({"files": [f"{each['url']}#{each['md5']}" for each in links]}).encode()
@@ -39,15 +38,13 @@ def _solve(arguments: list[str], target: Target) -> list[dict[str, str]]:
         variables |= {"CONDA_OVERRIDE_GLIBC": target.glibc, "CONDA_OVERRIDE_CUDA": "12.8" * target.has_gpus}
     with tempfile.TemporaryDirectory() as scratch:
         command = micromamba.create_command(cache_folder(), Path(scratch, "programs"))
-        done = subprocess.run(
-            [*command, "--dry-run", "--json", *arguments], env=variables, capture_output=True
-        )
+        done = run_patiently([*command, "--dry-run", "--json", *arguments], variables)
     said = excerpt(done.stderr)
     if not done.returncode:
         links: list[dict[str, str]] = json.loads(done.stdout).get("actions", {}).get("LINK", [])
         return links
     if b"solver_problems" not in done.stdout or "Download error" in said or "not loaded" in said:
-        raise Explained(said)
+        raise CannotResolve(said)
     problems = "; ".join(json.JSONDecoder().raw_decode(done.stdout.decode())[0]["solver_problems"])
     raise SettingsError(
         f"The setting conda cannot be installed on the nodes: {problems}. Correct it. A package of another "

@@ -14,9 +14,10 @@ from reef_azbatch.environment.discovery import Discovered, discover
 from reef_azbatch.environment.installed import Package, installed
 from reef_azbatch.environment.local_files import Contents
 from reef_azbatch.environment.requirements import Collector
-from reef_azbatch.environment.resolver import CannotResolve, NoSolution, Resolver, pins_in
+from reef_azbatch.environment.resolver import NoSolution, Resolver, pins_in
 from reef_azbatch.environment.target import Target
 from reef_azbatch.environment.this_package import NAME, ThisPackage
+from reef_azbatch.environment.uv_program import CannotResolve
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap.plan import REQUIREMENTS_FILE
 from reef_azbatch.settings import Settings

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from packaging.utils import canonicalize_name
 from reef_azbatch.environment.local_files import Contents
 from reef_azbatch.environment.target import Target
 from reef_azbatch.environment.this_package import NAME, ThisPackage
-from reef_azbatch.environment.uv_program import own_uv, uv_environment
+from reef_azbatch.environment.uv_program import CannotResolve, own_uv, run_patiently, uv_environment
 from reef_azbatch.node.bootstrap.installer import EITHER_INDEX, excerpt, for_requirements
 from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE, RESOLVED_FILE
 from reef_azbatch.protocol.redaction import redact
@@ -34,10 +33,6 @@ class NoSolution(Exception):
         """The packages that it is about, the cause first."""
         names = re.findall(r"([\w.-]+)(?:==|\[|\{| was not found| has no )", str(self))
         return [canonicalize_name(name) for name in names]
-
-
-class CannotResolve(Exception):
-    """Here, that is. A node may reach an index, or build a package, that this machine cannot."""
 
 
 def pins_in(text: str) -> dict[str, str]:
@@ -155,9 +150,7 @@ class Resolver:
             output,
         ]
         command += ["--no-header", "--no-annotate", *self._arguments, *options]
-        done = subprocess.run(
-            command, cwd=self._folder, env=self._environment, stdin=subprocess.DEVNULL, capture_output=True
-        )
+        done = run_patiently(command, self._environment, self._folder)
         if not done.returncode:
             return (self._folder / output).read_text("utf-8").replace(self._folder.as_uri(), ".")
         said = excerpt(done.stderr)

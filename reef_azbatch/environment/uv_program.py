@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from importlib import metadata
 from pathlib import Path
 
@@ -17,7 +18,35 @@ from reef_azbatch.node.bootstrap.installer import excerpt, uv_variables
 from reef_azbatch.settings import Settings
 
 log = logging.getLogger(__name__)
+QUIET_SECONDS, LONGEST_SECONDS = 10, 300
 _WHERE_TO_LOOK = re.compile(r"PIP_(?!CERT).*|UV_(\w*INDEX\w*|FIND_LINKS|CONSTRAINT|OVERRIDE|CONFIG_FILE)")
+
+
+class CannotResolve(Exception):
+    """Here, that is. A node may reach an index, or build a package, that this machine cannot."""
+
+
+def run_patiently(
+    command: list[str], variables: dict[str, str], folder: Path | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    """Runs an installer on the driver, neither in silence nor for ever."""
+    notice = threading.Timer(
+        QUIET_SECONDS, log.warning, ["Choosing the nodes' packages. No node has been bought yet."]
+    )
+    notice.start()
+    try:
+        return subprocess.run(
+            command,
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=LONGEST_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise CannotResolve(f"It had not finished after {LONGEST_SECONDS // 60} minutes.") from None
+    finally:
+        notice.cancel()
 
 
 def own_uv() -> str:

@@ -8,8 +8,8 @@ def explain(error: BaseException) -> Exception:
     explained: Exception
     if isinstance(error, ModuleNotFoundError):
         explained = ModuleNotFoundError(
-            f"The worker cannot load the task: {error}. Name your own code in the setting `modules`, and "
-            "installed packages in `requirements`.",
+            f"The worker cannot load the task: {str(error).rstrip('.')}. Code of yours that was not sent goes "
+            "in the setting `modules`, and a package in `requirements` if that is set.",
             name=error.name,
         )
     else:

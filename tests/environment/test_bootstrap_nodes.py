@@ -223,7 +223,10 @@ def test_a_node_that_joins_after_the_first_links_expired_gets_its_code_and_files
 def test_a_task_killed_while_it_builds_does_not_spoil_the_next(start, nodes, tmp_path):
     began = tmp_path / "began"
     hang_once = f"os.path.exists('{began}') or (open('{began}', 'w'), __import__('time').sleep(100))"
-    driver = start(requirements=project("project", before=hang_once))
+    folder = project("project", before=hang_once)
+    with open("project/pyproject.toml", "a") as file:  # So that the driver need not build it.
+        file.write("[project]\nname = 'project'\nversion = '1'")
+    driver = start(requirements=folder)
     driver.request(1)
     until(began.exists)
     [task] = nodes.emulator.tasks()

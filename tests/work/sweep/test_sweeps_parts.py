@@ -10,7 +10,7 @@ import pytest
 from reef_azbatch import BadInput, ReefError, Settings
 from reef_azbatch.environment.local_files import module_members
 from reef_azbatch.environment.requirements import gather
-from reef_azbatch.environment.supplies import Supplies
+from reef_azbatch.environment.supplies import Supplies, contents_of
 from reef_azbatch.protocol import archive
 from reef_azbatch.storage import records
 from reef_azbatch.storage.file_scan import scan
@@ -19,8 +19,6 @@ from reef_azbatch.work.sweep.folder import ResultsFolder
 from reef_azbatch.work.sweep.items import ItemList, Limits, matching_files, read_lines
 from reef_azbatch.work.sweep.launch import (
     Launch,
-    requirement_files,
-    requirements_in,
     settings_to_keep,
 )
 from reef_azbatch.work.sweep.ledger import Entry, Ledger, TryKind
@@ -419,13 +417,13 @@ def test_stored_requirements_stand_for_the_originals_once_those_are_gone(tmp_pat
     Path("pins.txt").write_text("numpy<3")
     Path("needs.txt").write_text("numpy\n./app\n-c pins.txt")
     with Path("stored").open("wb") as tar:
-        archive.pack(requirement_files(Settings(requirements=["needs.txt"])).items(), tar)
+        archive.pack(gather(["needs.txt"], tmp_path / "results").items(), tar)
     original = gather(["needs.txt"], tmp_path / "results")
     shutil.rmtree("app")
     with Path("stored").open("rb") as tar:
         archive.unpack(tar, tmp_path / "else where")
 
-    restored = gather(requirements_in(tmp_path / "else where"), tmp_path / "results")
+    restored = contents_of(tmp_path / "else where")
 
     assert restored.keys() == original.keys()
     assert all(restored[name] == original[name] for name in ("requirements.txt", "constraints.txt"))
