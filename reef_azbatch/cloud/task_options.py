@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from reef_azbatch.cloud.sdk import models
+from reef_azbatch.protocol.contract import APT_REFUSED
 from reef_azbatch.settings import Environment
 
 SCRIPT_VARIABLE = "REEF_SCRIPT"
@@ -17,9 +18,13 @@ _APT = """(
 mark="$AZ_BATCH_NODE_SHARED_DIR/reef-azbatch-apt-$(echo "$packages" | cksum | tr ' ' -)"
 [ ! -e "$mark" ] || exit 0
 export DEBIAN_FRONTEND=noninteractive
-for pause in 1 2 4 8 15 30; do apt-get -qq update && break; sleep $pause; done
+for pause in 1 2 4 8; do
+    apt-get -qq -o APT::Update::Error-Mode=any update && fresh=yes && break
+    sleep $pause
+done
+[ -z "$fresh" ] || apt-get -qq --simulate install $packages >/dev/null || { echo "$refusal" >&2; exit 1; }
 apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends $packages >/dev/null && : >"$mark"
-) || { echo "The node could not install the setting apt. Correct it." >&2; exit 1; }"""
+) || exit 1"""
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,8 @@ def preparation_fields(environment: Environment) -> dict[str, Any] | None:
     """Keywords for the job's preparation task. Batch allows no release task without one."""
     script = environment.preparation_command
     if environment.apt:
-        script = f"packages={shlex.quote(' '.join(environment.apt))}\n{_APT}\n{script or ''}"
+        packages, refusal = shlex.quote(" ".join(environment.apt)), shlex.quote(APT_REFUSED)
+        script = f"packages={packages} refusal={refusal}\n{_APT}\n{script or ''}"
         environment = replace(environment, user="admin")
     return (
         task_fields(environment, shell(script or "true")) if script or environment.release_command else None

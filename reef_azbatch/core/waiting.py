@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from reef_azbatch.core import gangs, inputs
 from reef_azbatch.core.effects import Effects
-from reef_azbatch.core.lifecycle import tell
+from reef_azbatch.core.lifecycle import fail_pending, tell
 from reef_azbatch.core.notices import Waiting, WaitReason
 from reef_azbatch.core.state import Explanation, PoolRecord, State
 from reef_azbatch.core.views import JobState, NodeState, NodeView, PoolView, is_quota_code
+from reef_azbatch.errors import AllocationError
+from reef_azbatch.protocol.contract import APT_REFUSED
 from reef_azbatch.units import counted
 
 # An ordinary wait shorter than this is not worth an event.
@@ -29,6 +31,10 @@ def on_call_recovered(state: State, recovered: inputs.CallRecovered) -> Effects:
 def on_pool_errors_read(state: State, pool: PoolRecord, read: inputs.PoolErrorsRead) -> Effects:
     if pool.pending:
         pool.view = read.view
+        if said := next((said for _, said in read.view.preparation_failures if APT_REFUSED in said), None):
+            yield from fail_pending(
+                state, pool, AllocationError(f"The job's preparation task failed: {said}")
+            )
         yield from tell_why(state, pool)
 
 

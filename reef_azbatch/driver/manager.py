@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -285,6 +286,9 @@ class ResourceManager:
     def _supply(self, supplies: Supplies | Purpose) -> None:
         """Before it opens, for a caller that knows more of what the nodes will run."""
         self._job_files = replace(self._job_files, supplies=supplies)
+
+    def _variable_names(self) -> list[str]:
+        return list(map(os.fsdecode, self._job_files.env))
 
     def _blob_versions(self) -> dict[str, str]:
         if not any(isinstance(piece, Remote) for piece in self._job_files.pieces):

@@ -7,9 +7,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from reef_azbatch.environment.installed import LINUX, Package, Packages, names_of, with_needs
+from reef_azbatch.environment.installed import LINUX, Package, Packages, applying, names_of, with_needs
 from reef_azbatch.environment.lock_files import Declared, Lock
 from reef_azbatch.environment.target import Target
 from reef_azbatch.environment.this_package import NAME
@@ -36,6 +37,8 @@ class Discovered:
     required: set[str] = field(default_factory=set)  # The run is refused if the nodes cannot have these.
     left_out: dict[str, str] = field(default_factory=dict)  # Why, by name.
     lock: Lock | None = None
+    needs: list[Requirement] = field(default_factory=list)  # All that the nodes are asked for.
+    only_there: list[str] = field(default_factory=list)  # What the project needs only on their system.
 
 
 def discover(packages: Packages, root: Path | None, imports: Collection[str], target: Target) -> Discovered:
@@ -77,6 +80,11 @@ def discover(packages: Packages, root: Path | None, imports: Collection[str], ta
         found.left_out[name] = why.get(name, "is needed only by packages that were left out") + _REMEDY
     for name in sorted(kept - {NAME}):
         _place(packages[name], found)
+    found.needs = applying(
+        [*declared.needs, *(need for name in kept for need in packages[name].needs)], markers
+    )
+    own = applying([*declared.needs, *(need for each in found.copied for need in each.needs)], markers)
+    found.only_there = [str(need) for need in own if not applying([need], {})]
     return found
 
 

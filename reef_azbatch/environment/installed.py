@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from reef_azbatch.environment.local_files import Members
+from reef_azbatch.environment.own_modules import is_installed
 
 LINUX = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux"}  # As markers.
 
@@ -56,6 +57,10 @@ class Package:
     def is_compiled(self) -> bool:
         return "-none-any" not in (self.record.read_text("WHEEL") or "-none-any")
 
+    @property
+    def may_be_compiled(self) -> bool:
+        return self.is_compiled or not self.record.read_text("WHEEL")
+
     @functools.cached_property
     def modules(self) -> set[str]:
         """Its top-level names. `packages_distributions` takes a second in a large environment."""
@@ -80,10 +85,10 @@ def installed() -> dict[str, Package]:
         with contextlib.suppress(
             KeyError, TypeError, ValueError
         ):  # An interrupted upgrade leaves such records.
-            package = Package(record)
-            # An editable install may leave a second, bare record beside its source, which comes first.
-            if package.name not in found or (package.is_editable and not found[package.name].origin):
-                found[package.name] = package
+            # A build leaves an egg-info beside the source, which would pass for a package from an index.
+            if record.read_text("METADATA") or is_installed(str(record.locate_file(""))):
+                package = Package(record)
+                found.setdefault(package.name, package)
     return found
 
 
@@ -93,12 +98,13 @@ def parse_requirements(lines: Iterable[str]) -> Iterator[Requirement]:
             yield Requirement(line)
 
 
-def names_of(needs: Iterable[Requirement], markers: Mapping[str, str]) -> set[str]:
+def applying(needs: Iterable[Requirement], markers: Mapping[str, str]) -> list[Requirement]:
     """Those that apply on this machine, as `markers` change it, with no extra."""
-    environment = {"extra": "", **markers}
-    return {
-        canonicalize_name(need.name) for need in needs if not need.marker or need.marker.evaluate(environment)
-    }
+    return [need for need in needs if not need.marker or need.marker.evaluate({"extra": "", **markers})]
+
+
+def names_of(needs: Iterable[Requirement], markers: Mapping[str, str]) -> set[str]:
+    return {canonicalize_name(need.name) for need in applying(needs, markers)}
 
 
 def with_needs(names: Iterable[str], packages: Packages, needs: Callable[[Package], set[str]]) -> set[str]:

@@ -1,23 +1,28 @@
 """Decides which Python packages the nodes install: those that are named, or else the driver's."""
 
+import contextlib
 import functools
 import logging
+import re
 import tempfile
+import zipfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from reef_azbatch.environment.discovery import Discovered, discover
 from reef_azbatch.environment.installed import Package, installed
 from reef_azbatch.environment.local_files import Contents
+from reef_azbatch.environment.project import names_in_project
 from reef_azbatch.environment.requirements import Collector
 from reef_azbatch.environment.resolver import NoSolution, Resolver, pins_in
 from reef_azbatch.environment.target import Target
 from reef_azbatch.environment.this_package import NAME, ThisPackage
-from reef_azbatch.environment.uv_program import CannotResolve
+from reef_azbatch.environment.uv_program import CannotResolve, own_indexes
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap.plan import REQUIREMENTS_FILE
 from reef_azbatch.settings import Settings
@@ -39,9 +44,29 @@ class Chosen:
     left_out: dict[str, str] = field(default_factory=dict)  # Why, by top-level module.
 
     @property
+    def _text(self) -> str:
+        text = self.files[REQUIREMENTS_FILE]
+        assert isinstance(text, bytes)
+        return text.decode()
+
+    @property
     def versions(self) -> dict[str, str]:
-        text = self.files.get(REQUIREMENTS_FILE, b"")
-        return pins_in(text.decode()) if isinstance(text, bytes) else {}
+        return pins_in(self._text)
+
+    def installs(self, name: str) -> bool:
+        """From an index or a URL."""
+        return canonicalize_name(name) in map(
+            canonicalize_name, re.findall(r"^\w[\w.-]*", self._text, re.MULTILINE)
+        )
+
+    def modules(self) -> set[str]:
+        """The top-level names in the projects and the wheels that are named."""
+        found = {name for folder in self.projects for name in names_in_project(folder)}
+        for name, path in self.files.items():
+            if isinstance(path, Path) and name.endswith(".whl") and name in self._text:
+                with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as wheel:
+                    found.update(re.split(r"[/.]", member)[0] for member in wheel.namelist())
+        return found
 
 
 @dataclass
@@ -97,7 +122,9 @@ class Chooser:
         if found.lock and root:
             self._collector.follow(found.lock, root, skipping=self._installed)
         files = self._collector.collect(found.built, follow_locks=False)
-        pins = {each.name: f"{each.name}=={each.version.public}" for each in found.pinned}
+        pins = {each.name: _pin(each, each.version.public, found) for each in found.pinned}
+        if not self.settings.on_loopback and not self.settings.index_url and (names := own_indexes()):
+            _say(f"The nodes install from PyPI, and do not see {names}. Name a private index in index_url.")
         try:
             with tempfile.TemporaryDirectory(prefix="reef-azbatch-") as folder:
                 files = self._resolve_what_can_be(self._resolver(files, folder), found, pins)
@@ -111,18 +138,22 @@ class Chooser:
     def _resolve_what_can_be(self, resolver: Resolver, found: Discovered, pins: dict[str, str]) -> Contents:
         for each in (each for each in found.pinned if each.version.local):
             fits = not (self.target.has_gpus and each.version.local == "cpu")
-            if fits and resolver.has(exact := f"{each.name}=={each.version}"):
+            if fits and resolver.has(exact := _pin(each, str(each.version), found)):
                 pins[each.name] = exact
             else:
-                _say(f"The nodes get the index's own build of {pins[each.name]}, and not {each.version}.")
+                _say(f"The nodes get the index's own build of {each.name}, and not {each.version}.")
                 pins[each.name] += f",!={each.version}"
         lacking: dict[str, str] = {}
         copied = [each.name for each in found.copied]
-        # What a copy needs only on Linux is not installed on a laptop that runs something else.
-        more = [str(need) for each in found.copied for need in each.needs if not need.url] + self._ours
+        more = [*found.only_there, *self._ours]
+        # A stock node has no compiler.
+        compiled = [each.name for each in found.pinned if each.may_be_compiled and not self.settings.apt]
+        wheels = [name for name in compiled if name not in found.required]
         while True:
             try:
-                files = resolver.resolve(more, forced=list(pins.values()), without=[*lacking, *copied])
+                files = resolver.resolve(
+                    more, forced=list(pins.values()), without=[*lacking, *copied], wheels=wheels
+                )
                 break
             except NoSolution as error:
                 name = next((name for name in error.subjects() if name in pins), None)
@@ -145,7 +176,7 @@ class Chooser:
         causes = [f"{lock.file} sets the versions." for lock in self._collector.locks]
         if any(f"require {Requirement(each).name}" in str(error) for each in self._ours):
             causes.append("A submitted driver shares its environment with reef-azbatch's own dependencies.")
-        index = " A private index goes in the setting index_url." * ("was not found" in str(error))
+        index = " A private index goes in the setting index_url." if "was not found" in str(error) else ""
         return SettingsError(
             " ".join([f"The nodes cannot have these packages. {error}", *causes, f"{remedy}.{index}"])
         )
@@ -156,9 +187,16 @@ class Chooser:
             chosen.left_out |= dict.fromkeys(self._installed[name].modules, sentence)
 
 
+def _pin(package: Package, version: str, found: Discovered) -> str:
+    """It replaces every other mention of the package, so it carries their extras."""
+    asked = (need for need in found.needs if canonicalize_name(need.name) == package.name)
+    extras = ",".join(sorted({extra for need in asked for extra in need.extras}))
+    return f"{package.name}[{extras}]=={version}" if extras else f"{package.name}=={version}"
+
+
 def _why_lacking(package: Package, said: str) -> str:
     if "has no " in said:
-        return "has no build for the nodes (choose another version, or do without it there)"
+        return "has no build for the nodes (choose another version, or give them a compiler with apt)"
     if package.is_from_conda:
         return f"came from conda and is not on the index as {package.version} (install it with pip)"
     return f"is not on the index as {package.version.public} (name its index in index_url)"

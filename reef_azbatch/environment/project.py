@@ -1,10 +1,11 @@
 """Finds the user's project, and the files of their own code."""
 
 import contextlib
+import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,12 +14,20 @@ from reef_azbatch.environment import own_modules
 from reef_azbatch.environment.local_files import Contents, Members, folder_members
 from reef_azbatch.errors import SettingsError
 from reef_azbatch.node.bootstrap.plan import METADATA_FOLDER, PROGRAMS_FOLDER
-from reef_azbatch.storage.folder_contents import Found, Walker, is_left_out
+from reef_azbatch.storage.folder_contents import Walker, is_left_out
 from reef_azbatch.storage.git_ignore import GitIgnore, is_project
+from reef_azbatch.units import MIB
 
 if TYPE_CHECKING:
     from reef_azbatch.environment.installed import Package
 
+log = logging.getLogger(__name__)
+
+# For a file or a folder that goes only because a module names it.
+MAX_GUESSED_BYTES = 16 * MIB
+_PRIVATE = re.compile(
+    r"(?i)\bid_(rsa|dsa|ecdsa|ed25519)|\.(pem|key|pfx|p12)$|secret|credential|password|token\b|account"
+)
 # They go only if the program imports them.
 _NOT_THE_PRODUCT = {"tests", "test", "docs", "setup", "conftest", "noxfile", "reef_azbatch"}
 _TOO_LARGE = (
@@ -68,6 +77,10 @@ class Project:
         return {name: path for name, path in found if path in (own_modules.places_of(name) or [path])}
 
 
+def names_in_project(root: Path) -> list[str]:
+    return [name for name, _ in _modules_in(_import_folders(root))]
+
+
 class Code:
     """Collects `files`, by their paths under one folder of `sys.path`."""
 
@@ -75,10 +88,26 @@ class Code:
         self.files: Contents = {}
         self._walker = Walker(results_dir)
         self.whole: set[str] = set()
+        self._guessed: dict[str, bool] = {}  # Whether each was sent.
 
-    def add_project(self, project: Project) -> None:
+    def add_project(self, project: Project, imported: Members, installed: Container[str]) -> None:
         for name, path in project.modules.items():
-            self._add_whole(name, path)
+            if name not in installed:
+                self._add_whole(name, path)
+        # A folder without __init__.py is a package if the program imports from it, unless it is mostly data.
+        tops = {
+            name.partition("/")[0]: path.parents[name.count("/") - 1]
+            for name, path in imported.items()
+            if "/" in name
+        }
+        for name, path in tops.items():
+            if (
+                name not in self.whole
+                and path.resolve().parent in project.folders
+                and name not in _NOT_THE_PRODUCT
+            ):
+                with contextlib.suppress(SettingsError):
+                    self._add_whole(name, path)
 
     def add_package(self, package: "Package") -> None:
         """One that no index has, with the record by which it finds its own version and plug-ins."""
@@ -128,30 +157,47 @@ class Code:
                 self._add_named_data(name.rpartition("/")[0], path)
 
     def report(self) -> None:
+        told = {
+            True: "Sent, since a module names them",
+            False: "Not sent, being large or perhaps secret (ship them as files)",
+        }
+        names = {
+            text: [name for name, sent in self._guessed.items() if sent is kind]
+            for kind, text in told.items()
+        }
+        if line := " ".join(f"{text}: {', '.join(found)}." for text, found in names.items() if found):
+            log.warning("%s", line)
         named = [path for path in self.files.values() if isinstance(path, Path)]
         self._walker.report("To ship one with its package, name both in modules.", named)
 
     def _add_whole(self, name: str, path: Path) -> None:
         if path.is_dir() and _may_go(f"{path.name}/__init__.py", path.parent):
-            self.whole.add(name)
             self.files |= folder_members(path, name, self._walker.module(path), _TOO_LARGE)
+            self.whole.add(name)
         elif path.is_file() and _may_go(path.name, path.parent):
             self.files[path.name] = path
             self._add_named_data("", path)
 
     def _add_named_data(self, place: str, module: Path) -> None:
-        """As in `Path(__file__).parent / "table.csv"`."""
+        """As in `Path(__file__).parent / "data" / "table.csv"`."""
         text, folder = module.read_text("utf-8", "replace"), module.parent
-        for line in re.findall(r".*__file__.*", text):
-            for name in re.findall(r"""["'](\w[\w .-]*(?:/\w[\w .-]*)*)/?["']""", line):
-                if os.path.exists(path := folder / name) and _may_go(name + "/." * path.is_dir(), folder):
-                    into = f"{place}/{name}".lstrip("/")
-                    if path.is_file():
-                        self.files |= folder_members(
-                            folder, place, [Found(name, path, path.stat())], _TOO_LARGE
-                        )
-                    else:
-                        self.files |= folder_members(path, into, self._walker.module(path), _TOO_LARGE)
+        for rest in re.findall(r"__file__(.*)", text):
+            name = "/".join(re.findall(r"""["'](\w[\w .-]*(?:/\w[\w .-]*)*)/?["']""", rest))
+            if (
+                not name
+                or not os.path.exists(path := folder / name)
+                or not _may_go(name + "/." * path.is_dir(), folder)
+            ):
+                continue
+            into, found = f"{place}/{name}".lstrip("/"), {}
+            with contextlib.suppress(SettingsError):
+                found = (
+                    folder_members(path, into, self._walker.module(path)) if path.is_dir() else {into: path}
+                )
+            found = {member: file for member, file in found.items() if not _PRIVATE.search(member)}
+            is_sent = bool(found) and sum(file.stat().st_size for file in found.values()) <= MAX_GUESSED_BYTES
+            self._guessed[into] = is_sent
+            self.files |= found if is_sent else {}
 
 
 def _may_go(name: str, folder: Path) -> bool:

@@ -17,7 +17,7 @@ from reef_azbatch.environment.local_files import Contents, Members, check_total,
 from reef_azbatch.environment.lock_files import Declared, Lock
 from reef_azbatch.environment.this_package import NAME, ROOT, is_checkout
 from reef_azbatch.errors import SettingsError
-from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE
+from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, LOCKED_FILE, REQUIREMENTS_FILE
 from reef_azbatch.protocol.redaction import redact
 from reef_azbatch.storage.folder_contents import Walker, is_left_out
 from reef_azbatch.storage.git_ignore import is_project
@@ -88,7 +88,7 @@ class Collector:
         check_total(self.members, "requirements")
         self.walker.report("If the project needs one, build a wheel and name that in requirements.")
         texts = {name: "".join(f"{line}\n" for line in lines).encode() for name, lines in self.lines.items()}
-        return {**self.members, **texts}
+        return {**self.members, **texts, **({LOCKED_FILE: b""} if self.locks else {})}
 
     def follow(self, lock: Lock, project: Path, skipping: Container[str] = ()) -> None:
         self.locks.append(lock)

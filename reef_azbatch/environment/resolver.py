@@ -15,7 +15,7 @@ from reef_azbatch.environment.target import Target
 from reef_azbatch.environment.this_package import NAME, ThisPackage
 from reef_azbatch.environment.uv_program import CannotResolve, own_uv, run_patiently, uv_environment
 from reef_azbatch.node.bootstrap.installer import EITHER_INDEX, excerpt, for_requirements
-from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, REQUIREMENTS_FILE, RESOLVED_FILE
+from reef_azbatch.node.bootstrap.plan import CONSTRAINTS_FILE, LOCKED_FILE, REQUIREMENTS_FILE, RESOLVED_FILE
 from reef_azbatch.protocol.redaction import redact
 from reef_azbatch.settings import Settings
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _PIN = re.compile(r"^([\w.-]+)(?:\[[^\]]*\])?\s*===?\s*([^\s;*,]+)(?![^\s;])", re.MULTILINE)
 _FROM = re.compile(r"^([\w.-]+)==(\S+)\n\s+# from (\S+)", re.MULTILINE)
+_IN_PROJECT = re.compile(r"(local/\d+/[^/]+)/")
 _PLACE = re.compile(r"(?<!\S)\./(local/\d+/[^/\s]+)")
 
 
@@ -57,11 +58,11 @@ class Resolver:
         self._options = [line for line in self._lines if line.startswith("-")]
         self._environment, options = for_requirements(uv_environment(settings), self._options)
         self._arguments = ["--python", sys.executable, *target.uv_options, *options]
+        self._arguments += ["--no-sources"] if LOCKED_FILE in files else []
         for name, source in files.items():
             if isinstance(source, Path):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                is_in_project = name.count("/") > 2
-                (shutil.copy if is_in_project else os.symlink)(source.absolute(), folder / name)
+                (shutil.copy if _IN_PROJECT.match(name) else os.symlink)(source.absolute(), folder / name)
         # A project that depends on this package gets the driver's copy, which no index has.
         [(wheel, content)] = ThisPackage().wheel().items()
         (folder / wheel).write_bytes(content)
@@ -75,7 +76,12 @@ class Resolver:
         return True
 
     def resolve(
-        self, more: Iterable[str], *, forced: Collection[str] = (), without: Iterable[str] = ()
+        self,
+        more: Iterable[str],
+        *,
+        forced: Collection[str] = (),
+        without: Iterable[str] = (),
+        wheels: Iterable[str] = (),
     ) -> Contents:
         """The files for the nodes, in which every version is chosen.
 
@@ -83,6 +89,7 @@ class Resolver:
             more: Requirements beside those of the files.
             forced: Pins that hold whatever other packages ask for, as they do in the driver's environment.
             without: Packages that are not to be installed, whatever needs them.
+            wheels: Packages that are not to be built.
         """
         asked = [*self._lines, *more, *forced]
         if any("${" in line for line in asked):
@@ -92,6 +99,7 @@ class Resolver:
             *("--constraints", self._write("limits", [self._texts[CONSTRAINTS_FILE]])),
             *("--overrides", self._write("forced", [self._ours, *forced])),
             *("--excludes", self._write("without", without)),
+            *(f"--only-binary={name}" for name in wheels),
             *("--no-emit-package", NAME, "--emit-index-annotation", *EITHER_INDEX),
         )
         self._check_indexes(text, pins_in("\n".join([*asked, self._texts[CONSTRAINTS_FILE]])))
@@ -99,7 +107,7 @@ class Resolver:
         if any("--hash" in line for line in self._lines):  # They are all pinned, and nodes must check them.
             return self._files
         lines += [pin for pin in forced if "!=" in pin]  # A bare pin also matches builds such as +cpu.
-        folders = {"/".join(name.split("/")[:3]) for name in self._files if name.count("/") > 2}
+        folders = {found[1] for found in map(_IN_PROJECT.match, self._files) if found}
         projects = {
             line: found[1] for line in lines if (found := _PLACE.search(line)) and found[1] in folders
         }

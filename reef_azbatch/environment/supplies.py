@@ -207,17 +207,20 @@ def _code(
     code = Code(settings.results_dir)
     for package in chosen.copied if chosen else ():
         code.add_package(package)
-    is_installed = chosen and (
-        project.root in chosen.projects or Declared.of(project.root).name in chosen.versions
-    )
-    if not is_installed:
-        code.add_project(project)
-    code.add_imported(needed.files())
+    # What the nodes install must not be hidden by a part of its source.
+    installed = chosen.modules() if chosen else set()
+    if chosen and chosen.installs(Declared.of(project.root).name):
+        installed |= project.modules.keys()
+    sources = {
+        name: path for name, path in needed.files().items() if re.split(r"[/.]", name)[0] not in installed
+    }
+    code.add_project(project, sources, installed)
+    code.add_imported(sources)
     if not purpose.needed:
-        needed.report(code.whole)
+        needed.report(code.whole | installed)
     check_total({name: path for name, path in code.files.items() if isinstance(path, Path)}, "the project")
     code.report()
-    own = own_modules.modules_in(project.home) | {
+    own = own_modules.modules_in(project.home) - installed | {
         name.partition("/")[0] for name in code.files if "/" in name
     }
     left_out = (chosen.left_out if chosen else {}) | dict.fromkeys(filter(str.isidentifier, own), _NOT_SENT)

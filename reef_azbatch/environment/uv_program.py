@@ -59,6 +59,10 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("reef-azbatch", appauthor=False, ensure_exists=True)
 
 
+def own_indexes() -> str:
+    return ", ".join(name for name in os.environ if "INDEX" in name and _WHERE_TO_LOOK.fullmatch(name))
+
+
 def uv_environment(settings: Settings) -> dict[str, str]:
     """With which uv finds here what the nodes would. Only emulated ones inherit this machine's indexes."""
     variables = {"UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "5", **os.environ}

@@ -8,8 +8,8 @@ def explain(error: BaseException) -> Exception:
     explained: Exception
     if isinstance(error, ModuleNotFoundError):
         explained = ModuleNotFoundError(
-            f"The worker cannot load the task: {str(error).rstrip('.')}. Code of yours that was not sent goes "
-            "in the setting `modules`, and a package in `requirements` if that is set.",
+            f"The worker cannot load the task: {str(error).rstrip('.')}. Code of yours that was not sent "
+            "goes in the setting `modules`, and a package in `requirements` if that is set.",
             name=error.name,
         )
     else:

@@ -74,3 +74,7 @@ class ShimExit(IntEnum):
     DRIVER_UNREACHABLE = 71
     ORPHANED = 72
     DISMISSED = 73
+
+
+# A preparation task says this when no other node could do better.
+APT_REFUSED = "The setting apt names what the node cannot install. Correct it."

@@ -2,14 +2,19 @@
 
 import contextlib
 import importlib
-import sys
+from collections import deque
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from reef_azbatch.protocol.by_value import CACHED_FUNCTION
+from reef_azbatch.protocol.calls import CACHE
 
-# Before a name: the object was changed in place; or only some of its entries could be pickled.
+# Before a name: the object was changed in place; or only some of its entries are sent.
 INSIDE, ENTRIES = "<inside>", "<entries>"
+RESET = "<reset>"  # Before the name of a flag, so that the set-up behind it runs again.
+# Whole names: what a cached function with no parameters holds, and what a `singledispatch` one has.
+RESULT, REGISTRY = "()", "<registry>"
+_STARRED = 0x04 | 0x08  # The flags of code with *args or **kwargs. `inspect` is slow to import.
 
 
 def attributes_of(place: Any) -> dict[str, Any]:
@@ -18,6 +23,10 @@ def attributes_of(place: Any) -> dict[str, Any]:
     if kind is CellType:
         with contextlib.suppress(ValueError):
             found["cell_contents"] = place.cell_contents
+    elif kind is CACHED_FUNCTION:
+        code = getattr(place.__wrapped__, "__code__", None)
+        if code and not (code.co_argcount or code.co_kwonlyargcount or code.co_flags & _STARRED):
+            found = {RESULT: place()} if place.cache_info().currsize else {}
     elif kind is not MethodType:
         with contextlib.suppress(AttributeError):
             found = dict(
@@ -35,7 +44,7 @@ def parts_of(place: Any) -> dict[str, Any]:
     """What it holds, by the names that `locate` takes."""
     if type(place) is MethodType:
         return {"__self__": place.__self__}
-    parts = attributes_of(place)
+    parts = {} if type(place) is CACHED_FUNCTION else attributes_of(place)
     if type(place) is FunctionType:
         parts |= zip(
             (f"^{name}" for name in place.__code__.co_freevars), place.__closure__ or (), strict=True
@@ -58,18 +67,21 @@ def assign(place: Any, name: str, value: Any) -> None:
 
 def change(place: Any, name: str, value: Any) -> None:
     """An object that was changed in place is changed in place here, since other modules may hold it too."""
-    home = place if type(place) is ModuleType else sys.modules.get(getattr(place, "__module__", ""))
-    for held in list(vars(home).values()) if home else ():
-        if type(held) is CACHED_FUNCTION and held.__module__ == getattr(home, "__name__", None):
-            held.cache_clear()  # Its results may depend on the old value.
-    if name.startswith(ENTRIES):
+    if name == CACHE:
+        place.cache_clear()
+    elif name == REGISTRY:
+        for kind, function in value:
+            place.register(kind, function)
+    elif name == INSIDE + RESULT:
+        _copy_into(place(), value)
+    elif name.startswith(RESET):
+        assign(place, name.removeprefix(RESET), value[1])
+    elif name.startswith(ENTRIES):
         entries_of(getattr(place, name.removeprefix(ENTRIES))).update(value)
-        return
-    if name.startswith(INSIDE):
-        old = getattr(place, name := name.removeprefix(INSIDE), None)
-        if type(old) is type(value) and _copy_into(old, value):
-            return
-    assign(place, name, value)
+    else:
+        old = getattr(place, name.removeprefix(INSIDE), None) if name.startswith(INSIDE) else None
+        if old is None or type(old) is not type(value) or not _copy_into(old, value):
+            assign(place, name.removeprefix(INSIDE), value)
 
 
 def entries_of(value: Any) -> dict[Any, Any]:
@@ -86,14 +98,19 @@ def _copy_into(old: Any, new: Any) -> bool:
         old.update(new)
     elif type(old).__name__ == "ndarray" and (old.shape, old.dtype) == (new.shape, new.dtype):
         old[...] = new
-    elif not hasattr(old, "__dict__") or any(_has_other_state(base) for base in type(old).__mro__[:-1]):
+    elif isinstance(old, deque):
+        old.clear()
+        old.extend(new)
+    elif not attributes_of(new) or any(map(_has_other_state, type(old).__mro__[:-1])):
         return False
     if hasattr(old, "__dict__") and vars(old) is not old:
         vars(old).clear()
         vars(old).update(vars(new))
+    for name in attributes_of(new).keys() - getattr(new, "__dict__", {}).keys():  # Its slots.
+        assign(old, name, getattr(new, name))
     return True
 
 
 def _has_other_state(cls: type) -> bool:
-    """Whether its instances keep state outside their dictionaries."""
-    return bool(vars(cls).get("__slots__") or ("__new__" in vars(cls) and cls.__name__ != "SimpleNamespace"))
+    """Whether its instances keep state outside their attributes."""
+    return "__new__" in vars(cls) and cls.__name__ != "SimpleNamespace"

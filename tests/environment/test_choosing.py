@@ -228,15 +228,71 @@ def test_without_a_project_only_imported_modules_and_their_data_go(laptop):
         write(name)
     write("tools/used.py", "import helper")
     (
-        write("helper.py", "open(__file__, '..', 'sizes.txt'), (__file__, '.env')"),
+        write("helper.py", "(__file__, 'sizes.txt')\n(__file__, '.env')\n(__file__, 'id_rsa')"),
         write("sizes.txt"),
         write(".env"),
     )
+
+    write("id_rsa")
 
     code = laptop.gather("from tools import used").code
 
     expected = "helper.py sizes.txt tools/__init__.py tools/table.csv tools/used.py .reef-left-out"
     assert set(code) == set(expected.split())
+
+
+def test_a_named_wheel_is_not_hidden_by_its_source(laptop):
+    write("pyproject.toml"), write("src/app/__init__.py")
+
+    supplies = laptop.gather("import app", requirements=wheel("dist", "other", files={"app/__init__.py": ""}))
+
+    assert list(supplies.code) == [".reef-left-out"]
+
+
+def test_a_member_of_a_workspace_brings_the_members_that_it_needs(laptop):
+    sources = "[tool.uv.sources]\nlib = { workspace = true }"
+    write("app/pyproject.toml", f'[project]\nname = "app"\nversion = "1"\ndependencies = ["lib"]\n{sources}')
+    write("lib/pyproject.toml", '[project]\nname = "lib"\nversion = "1"')
+    entry = '[[package]]\nname = "{0}"\nversion = "1"\nsource = {{ editable = "{0}" }}\n'
+    write("uv.lock", entry.format("app") + entry.format("lib"))
+
+    assert laptop.gather(requirements="./app").packages["resolved.txt"].split() == [
+        b"local/0/app",
+        b"local/1/lib",
+    ]
+
+
+def test_what_a_project_needs_only_on_the_nodes_system_goes_too(laptop):
+    there = "platform_machine == 'aarch64'"
+    laptop.install("frames", needs=["cuda; extra == 'gpu'"])
+    laptop.publish("cuda"), laptop.publish("fast")
+    lock(needs=f'"frames", "frames[gpu]; {there}", "fast; {there}"', frames="1", cuda="1", fast="1")
+
+    assert set(laptop.gather(target=Target("aarch64")).versions) == {"frames", "cuda", "fast"}
+
+
+def test_neither_a_builds_litter_nor_a_package_that_needs_a_compiler_is_installed(laptop):
+    laptop.publish("app")
+    write("site/app.egg-info/PKG-INFO", "Metadata-Version: 2.1\nName: app\nVersion: 1")
+    laptop.install("cairo", published=False, tag="cp311-cp311-linux_x86_64")
+    write("indexes/public/cairo/cairo-1.tar.gz")
+
+    supplies = laptop.gather()
+
+    assert supplies.versions == {}
+    assert "no build" in reasons(supplies)["cairo"]
+
+
+def test_a_folder_without_an_init_file_goes_whole_if_the_program_imports_from_it(laptop):
+    for name in ("pyproject.toml", "acme/main.py", "acme/plugins/one.py", "acme/table.csv", "data/large.csv"):
+        write(name)
+
+    assert set(laptop.gather("import acme.main").code) == {
+        "acme/main.py",
+        "acme/plugins/one.py",
+        "acme/table.csv",
+        ".reef-left-out",
+    }
 
 
 def test_a_project_past_the_size_limit_is_refused_with_the_remedy(laptop):

@@ -325,6 +325,78 @@ def test_a_workers_own_state_outlasts_other_calls_and_what_cannot_be_sent_is_war
     )
 
 
+def test_what_is_made_on_first_use_follows_the_programs_changes_and_the_initializers(passes):
+    passes(
+        """
+        import argparse, logging.handlers, os, sys
+        logging.getLogger("reef_azbatch.work.snapshots").addHandler(log := logging.handlers.MemoryHandler(99))
+        sys.argv += ["--epochs", "3"]
+        os.environ["MODE"] = os.environ["GIVEN"] = "driver"
+        import lazy, derived
+        lazy.settings().rate = lazy.cached_settings().rate = 5
+        lazy.KIND, lazy.patched, lazy.OPTIONS["rate"] = float, lambda: "patched", 2
+        lazy.describe.register(int, lambda _: "whole")
+        for weight, step in zip(lazy.WEIGHTS, [1]):
+            weight += [step]
+        lazy.start(), lazy.prepare()
+        with Executor(1, initializer=lazy.start, env={"GIVEN": "1"}) as pool:
+            assert run(lazy.see) == lazy.see()
+            assert run(lazy.own) == {run(os.getpid)}
+            loads = run(derived.unrelated)
+            for lazy.SIZE in (1, 2, 3):
+                assert run(derived.both) == (lazy.SIZE,) * 2
+                assert run(derived.unrelated) == loads
+        assert [record.args for record in log.buffer] == [("lazy", "MODE")]
+        """,
+        lazy="""
+        import argparse, functools, os, sys, types
+        MISSING, KIND, SIZE, WEIGHTS, _settings, _owner = object(), int, 0, [list("a")], None, None
+        _ready = False
+        OPTIONS = {"rate": 1, "pid": os.getpid(), "default": MISSING}
+        MODE, GIVEN = os.environ.get("MODE"), os.getenv("GIVEN")
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--epochs")
+        ARGUMENTS = parser.parse_known_args()[0]
+        def settings():
+            global _settings
+            if _settings is None:
+                _settings = types.SimpleNamespace(rate=1)
+            return _settings
+        @functools.cache
+        def cached_settings(): return types.SimpleNamespace(rate=1)
+        def patched(): return "original"
+        @functools.singledispatch
+        def describe(_): return "other"
+        def start():
+            global _owner
+            _owner = os.getpid()
+        def prepare():
+            global _ready
+            sys.prepared, _ready = os.getpid(), True
+        def see():
+            rates = settings().rate, cached_settings().rate, OPTIONS["rate"], ARGUMENTS.epochs
+            return rates, KIND, patched(), describe(1), WEIGHTS, OPTIONS["default"] is MISSING
+        def own():
+            if not _ready:
+                prepare()
+            return {_owner, OPTIONS["pid"], sys.prepared}
+        """,
+        derived="""
+        import functools, time, lazy
+        _model = None
+        @functools.cache
+        def table(): return lazy.SIZE
+        @functools.cache
+        def unrelated(): return time.monotonic()
+        def both():
+            global _model
+            if _model is None:
+                _model = lazy.SIZE
+            return table(), _model
+        """,
+    )
+
+
 HIDDEN_STATE = """
 import dataclasses, functools, itertools, os, random, sqlite3, types
 import numpy
@@ -439,7 +511,7 @@ def test_state_is_sent_wherever_a_module_keeps_it_and_whoever_wrote_it(passes, c
                 assert (seen := {call}) == local, (seen, local)
             function = state.own
             assert not set({call}) & set(state.own(0))
-        assert not log.buffer
+        assert not log.buffer, log.buffer[0].args
         """,
         state=HIDDEN_STATE,
     )

@@ -251,6 +251,12 @@ def test_programs_from_conda_and_apt_are_on_the_path_and_this_machine_gets_neith
     assert not Path("/usr/bin/hello").exists()
 
 
+def test_a_misspelt_apt_package_ends_the_run(plain):
+    done = plain.run("reef-azbatch", "run", "true", apt="ffmpegg", ok=False)
+
+    assert "Unable to locate package ffmpegg" in done.stderr
+
+
 def test_a_conda_package_that_does_not_exist_is_refused_before_any_node(plain):
     write(".", {"environment.yml": "dependencies:\n  - jq=0.0.1\n"})
 

@@ -94,7 +94,7 @@ def test_apt_is_never_run_on_a_node_that_shares_this_machines_system(tmp_path):
             subprocess.check_output(split_command_line(fields["command_line"]), env=env | more)
             == b"prepared\n"
         )
-        return Path("ran").read_text().count("sox jq=1.6") if Path("ran").exists() else 0
+        return Path("ran").read_text().count("recommends sox jq=1.6") if Path("ran").exists() else 0
 
     assert [prepare(REEF_EMULATOR_RUN="n1"), prepare(), prepare()] == [0, 1, 1]
 

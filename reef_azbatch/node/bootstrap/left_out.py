@@ -14,7 +14,7 @@ class _Explainer:
         if not caller or caller.f_code.co_name != "_find_and_load_unlocked":
             return
         for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep):
-            if os.path.isfile(file := os.path.join(folder, ".reef-left-out")):
+            if os.path.isfile(file := os.path.join(folder, ".reef-left-out")):  # LEFT_OUT_FILE.
                 with open(file, encoding="utf-8") as lines:
                     why = dict(line.rstrip("\n").split(" ", 1) for line in lines).get(name.partition(".")[0])
                 later = sys.meta_path[sys.meta_path.index(cls) + 1 :]

@@ -16,6 +16,7 @@ from reef_azbatch.node.bootstrap.cache import Cache
 from reef_azbatch.node.bootstrap.plan import (
     CONDA_FILE,
     CONSTRAINTS_FILE,
+    LOCKED_FILE,
     METADATA_FOLDER,
     PROGRAMS_FOLDER,
     REQUIREMENTS_FILE,
@@ -134,7 +135,11 @@ class Environments:
             if not (theirs / RESOLVED_FILE).exists():
                 with (theirs / CONSTRAINTS_FILE).open("a", encoding="utf-8") as constraints:
                     constraints.writelines(f"{limit}\n" for limit in recipe.limits)
-                arguments, failure = ["-c", CONSTRAINTS_FILE], failure + _WITH_LIMITS * bool(recipe.limits)
+                arguments, failure = (
+                    ["-c", CONSTRAINTS_FILE],
+                    failure + (_WITH_LIMITS if recipe.limits else ""),
+                )
+                arguments += ["--no-sources"] if (theirs / LOCKED_FILE).exists() else []
             install(["--no-editable", "-r", REQUIREMENTS_FILE, *arguments], theirs, failure, lines)
         if recipe is self._plan.user:
             packages = next(folder.glob("lib/*/site-packages"))

@@ -10,6 +10,7 @@ START_SCRIPT, BUILDER = "reef-bootstrap.sh", "reef-bootstrap.pyz"
 REQUIREMENTS_FILE, CONSTRAINTS_FILE = "requirements.txt", "constraints.txt"
 # Beside them, if the driver has chosen every version. It lists the projects that are installed apart.
 RESOLVED_FILE = "resolved.txt"
+LOCKED_FILE = "locked"  # Empty. The constraints then replace what projects say in `tool.uv.sources`.
 CONDA_FILE = "conda.json"
 # In a blob of code: why modules were left out, the commands of copied packages, and those packages' records.
 LEFT_OUT_FILE, PROGRAMS_FOLDER, METADATA_FOLDER = ".reef-left-out", ".reef-programs", ".reef-packages"

@@ -135,7 +135,8 @@ class _ContextRunner(CallRunner):
     """Runs calls in order on one worker, keeps its stack of contexts, and ends with it."""
 
     def __init__(self, evaluator: Evaluator, options: LaunchOptions, events: bool) -> None:
-        super().__init__(Scheduler(time.monotonic, RetryPolicy(0), paced=False), Snapshots())
+        variables = [*evaluator.container.request._manager._variable_names(), *(options.get("env") or ())]
+        super().__init__(Scheduler(time.monotonic, RetryPolicy(0), paced=False), Snapshots(variables))
         self.stack: list[Context] = [evaluator]
         self._evaluator = evaluator
         self._events = events

@@ -111,7 +111,8 @@ class Executor(Submitter, concurrent.futures.Executor):
             raise BadInput("max_workers must be greater than 0")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        snapshots, setup = Snapshots(), None
+        self.manager = ResourceManager(settings, files=files, env=env)
+        snapshots, setup = Snapshots(self.manager._variable_names()), None
         if initializer:
             setup = Work(Kind.INITIALIZE, *snapshots.take(initializer, tuple(initargs), {}), Needs())
         calls_each = sys.maxsize
@@ -122,7 +123,6 @@ class Executor(Submitter, concurrent.futures.Executor):
         limit = None if max_workers is None else parse_count(max_workers, "max_workers", most=100_000)
         tries, idle = parse_count(retries, "retries", least=0), parse_limit(idle_timeout, "idle_timeout")
         self._size = Size(**check_size(cores, memory, gpus))
-        self.manager = ResourceManager(settings, files=files, env=env)
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self.manager)
             fitting = self.manager.capacity(**self._size._asdict())

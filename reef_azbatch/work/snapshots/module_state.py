@@ -8,120 +8,34 @@ from the value in the source or, where that is computed, if the program has code
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import logging
 import sys
 import traceback
-from collections import deque
-from collections.abc import Iterable, Iterator
-from enum import Enum
+from collections.abc import Collection, Iterator
 from types import CellType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from reef_azbatch.environment.own_modules import OwnModules
 from reef_azbatch.protocol import by_value
-from reef_azbatch.protocol.module_changes import INSIDE
-from reef_azbatch.protocol.values import PLAIN_TYPES
+from reef_azbatch.protocol.calls import CACHE
+from reef_azbatch.protocol.module_changes import INSIDE, REGISTRY, RESET, RESULT
 from reef_azbatch.work.snapshots.code_names import names_in
-from reef_azbatch.work.snapshots.pickles import Catalogue, can_pickle
+from reef_azbatch.work.snapshots.pickles import Catalogue
 from reef_azbatch.work.snapshots.places import Place
-from reef_azbatch.work.snapshots.reach import Block, Reach
+from reef_azbatch.work.snapshots.reach import Reach
+from reef_azbatch.work.snapshots.slots import Slot, is_library, redone_by_workers, slot_for
 from reef_azbatch.work.snapshots.source_facts import module_facts
+from reef_azbatch.work.snapshots.unsent_variables import UnsentVariables
 from reef_azbatch.work.snapshots.uses import SCRIPT, merged, uses_in
-from reef_azbatch.work.snapshots.variables import ABSENT, Variable, cannot_change
+from reef_azbatch.work.snapshots.variables import ABSENT, Variable
 
 log = logging.getLogger(__name__)
-_CONTAINERS = (dict, list, set, deque, bytearray)
-_GENERATORS = ("Random", "SystemRandom", "RandomState", "Generator")
-
-
-class Slot(NamedTuple):
-    """An attribute that one call's workers need, if it has changed."""
-
-    place: Place
-    name: str
-    literal: Any  # What it holds unless it has changed. ABSENT if it is to be taken as changed.
-    rebinds: bool
-    blocks: list[Block]  # Those that write it.
-    is_needed: bool  # A worker could not come to the driver's value, so one that cannot be sent is reported.
-
-    @property
-    def value(self) -> Any:
-        return self.place.seen.get(self.name, ABSENT)
-
-    def has_changed(self) -> bool:
-        value, literal = self.value, self.literal
-        with contextlib.suppress(Exception):  # It may hold an array.
-            return literal is ABSENT or not isinstance(value, type(literal)) or not bool(value == literal)
-        return True
-
-    def is_in(self, words: set[str], signs: Iterable[str]) -> bool:
-        return _is_written(self.place.words(self.name), words, signs)
-
-
-def _is_written(words: set[str], writes: set[str], signs: Iterable[str] = "=+") -> bool:
-    return any(sign + word in writes for word in words for sign in signs)
-
-
-def _slot_for(place: Place, name: str, reach: Reach) -> Slot | None:
-    value, literal, words = place.seen.get(name, ABSENT), place.literal(name), place.words(name)
-    is_generator = type(value).__name__ in _GENERATORS  # Copies would all draw the same numbers.
-    is_whole = not (place.is_place(value) or is_generator or _is_immutable(value))
-    signs = "=+" if is_whole else "="
-    by_any_name = _is_written(place.own_words(), reach.by_program, "*") and not (
-        is_generator or type(value) is object or name in place.facts.located
-    )
-    by_method = is_whole and not isinstance(value, _CONTAINERS) and _is_written(words, reach.by_methods, "+")
-    is_written = name in place.rebound or _is_written(words, reach.by_program, signs)
-    blocks = [block for block in reach.blocks.values() if _is_written(words, block.writes, signs)]
-    if not (is_written or by_method or by_any_name):
-        if literal is ABSENT or _is_written(words, reach.by_import):
-            return None
-    elif (blocks or type(value) not in PLAIN_TYPES) and not _is_read(place, name, reach):
-        return None
-    rebinds = (
-        name in place.rebound or not is_whole or by_any_name or _is_written(words, reach.by_program, "=")
-    )
-    is_certain = literal is not ABSENT or name in place.rebound or _is_written(words, reach.by_program, "=")
-    is_needed = is_certain and not _is_written(words, reach.by_call)
-    rebinds = rebinds or (literal is not ABSENT and cannot_change(literal))
-    return Slot(place, name, literal, rebinds, blocks, is_needed)
-
-
-def _is_immutable(value: Any) -> bool:
-    """Also a path, a date or a device, which are hashed by their content."""
-    if isinstance(value, Enum | logging.Logger) or type(value) is object:
-        return True
-    with contextlib.suppress(Exception):
-        return cannot_change(value) or hash(value) not in (object.__hash__(value), id(value))
-    return False
-
-
-def _is_read(place: Place, name: str, reach: Reach) -> bool:
-    if type(place.source) is not CellType and reach.reads(
-        {*place.words(name), "." + name}, public=name[0] != "_"
-    ):
-        return True
-    return place.above is not None and _is_read(place.above, place.path[-1], reach)
-
-
-def _redone_by_workers(block: Block, written: list[Slot], reach: Reach) -> list[Slot]:
-    """What a worker gets by passing the guard itself. A flag must not arrive without what it stands for."""
-    slots = [
-        slot for slot in written if slot.is_in(block.writes, "=") or not slot.is_in(reach.unguarded, "=+")
-    ]
-    is_enough = block.is_set_up and not any(
-        slot.is_in(reach.unguarded, "=") or slot.is_in(block.outsiders, [""]) for slot in slots
-    )
-    if is_enough:
-        return slots
-    stuck = [slot for slot in slots if slot.has_changed() and not can_pickle(slot.value)]
-    return [slot for slot in slots if stuck and not any(slot is each for each in stuck)]
 
 
 class ModuleState:
-    def __init__(self, modules: OwnModules, catalogue: Catalogue) -> None:
+    def __init__(self, modules: OwnModules, catalogue: Catalogue, unsent: UnsentVariables) -> None:
+        self._unsent = unsent
         self._modules = modules
         self._catalogue = catalogue
         self._places: dict[str, tuple[object, list[Place]]] = {}  # With each module's version.
@@ -129,11 +43,15 @@ class ModuleState:
         self._reaches: dict[object, Reach] = {}
         self._needed: set[tuple[Place, str]] = set()
         self._reported: set[tuple[Place, str]] = set()
+        self._set_by_calls: set[tuple[Place, str]] = set()  # As by an initializer.
         self._read: object = None  # The modules and the script, as they were when last read.
 
     def changed(self, code: list[Any]) -> Iterator[tuple[Place, Variable]]:
         """The changed variables of every module that these functions, classes and modules lead to."""
         names = list(dict.fromkeys(name for item in code for name in self._modules_of(item)))
+        for item in code:
+            if type(item) is FunctionType and item.__module__ in by_value.SCRIPT_NAMES:
+                self._unsent.check(item.__code__, item.__name__)
         if not names:
             return
         self._forget_if_stale()
@@ -141,14 +59,48 @@ class ModuleState:
         for name in names:  # Which grows.
             names += (more := [other for other in self._imported_by(name) if other not in seen])
             seen.update(more)
+            self._unsent.check(self._modules.text_of(name), name)
         key = frozenset(word for item in code for word in _words_of(item)), frozenset(seen)
         places = [place for name in names for place in self._places_in(name)]
         slots = [slot for place in places for slot in self._slots_in(place, key)]
-        if slots := [slot for slot in slots if slot.name not in slot.place.followed or slot.rebinds]:
+        if slots:
             self._follow(slots, self._reach_of(key))
+        sent = [
+            (place, name)
+            for place in places
+            if place.followed and _is_there(place)
+            for name in place.followed
+        ]
+        yield from ((place, place.followed[name]) for place, name in sent)
+        yield from _registries(places, seen)
+        if sent:  # Whose values are known by now.
+            yield from self._outdated(places, slots, sent, self._reach_of(key))
+
+    def _outdated(
+        self, places: list[Place], slots: list[Slot], sent: list[tuple[Place, str]], reach: Reach
+    ) -> Iterator[tuple[Place, Variable]]:
+        """What a worker has cached or set up is dropped when a variable that it was made from changes."""
+
+        def sources(word: str, but: Collection[str] = ()) -> tuple[int, ...]:
+            read, values = reach.read_by(word), []
+            for place, name in sent:
+                words = {*place.words(name), "." + name}
+                if not read.isdisjoint(words) and not any(
+                    sign + each in but for each in words for sign in "=+"
+                ):
+                    values.append(place.followed[name].stored.value.number)
+            return tuple(values)
+
         for place in places:
-            for variable in list(place.followed.values()) if place.followed and _is_there(place) else ():
-                yield place, variable
+            is_mirrored = RESULT in place.followed and RESULT in place.seen
+            is_cache = type(cached := place.source) is by_value.CACHED_FUNCTION and not is_mirrored
+            if is_cache and (made_from := sources(f"{cached.__module__}:{cached.__qualname__}")):
+                yield place, place.derived(CACHE, made_from)
+        for slot in slots:
+            if slot.blocks and not slot.has_changed() and (slot.place, slot.name) not in self._set_by_calls:
+                blocks = [block for block in slot.blocks if slot.is_in({block.flag}, [""])]
+                if made_from := tuple(each for block in blocks for each in sources(block.word, block.writes)):
+                    yield slot.place, slot.place.derived(RESET + slot.name, (made_from, slot.literal))
 
     def variables(self) -> Iterator[Variable]:
         for _, places in self._places.values():
@@ -158,7 +110,7 @@ class ModuleState:
     def fallback_for(self, place: Place, variable: Variable, error: Exception) -> Variable | None:
         """What can be sent of a variable that cannot be pickled."""
         name = variable.name.removeprefix(INSIDE)
-        if (place, name) in self._needed - self._reported:
+        if (place, name) in self._needed - self._reported - self._set_by_calls:
             self._reported.add((place, name))
             log.warning(
                 "Workers keep their own %s.%s, since yours cannot be pickled: %s. Set it in an initializer.",
@@ -167,11 +119,13 @@ class ModuleState:
         return place.follow_entries(variable)
 
     def _slots_in(self, place: Place, key: tuple[frozenset[str], frozenset[str]]) -> list[Slot]:
-        if place.above is None or place.plans.get(None, True):  # Most classes have only methods.
+        if not isinstance(place.source, type) or place.plans.get(
+            None, True
+        ):  # Most classes have only methods.
             place.look()
         if key not in place.plans:
             place.plans[None] = names = place.names()  # Without any, the project need not be parsed.
-            found = (_slot_for(place, name, self._reach_of(key)) for name in names)
+            found = (slot_for(place, name, self._reach_of(key)) for name in names)
             place.plans[key] = [slot for slot in found if slot]
         slots: list[Slot] = place.plans[key]
         return slots
@@ -181,12 +135,15 @@ class ModuleState:
         redone = {
             (each.place, each.name)
             for block in {id(block): block for slot in changed for block in slot.blocks}.values()
-            for each in _redone_by_workers(block, [slot for slot in slots if block in slot.blocks], reach)
+            for each in redone_by_workers(block, [slot for slot in slots if block in slot.blocks], reach)
         }
+        for slot in slots:
+            if slot.is_in(reach.by_call, "=") and not any(block.is_passed for block in slot.blocks):
+                self._set_by_calls.add((slot.place, slot.name))
         for slot in (*changed, *(slot for slot in slots if slot.name in slot.place.followed)):
             if (slot.place, slot.name) not in redone:
-                slot.place.follow(slot.name, rebound=slot.rebinds)
-                if slot.is_needed:
+                slot.place.follow(slot.name, rebound=slot.rebinds, without=slot.own_keys)
+                if slot.is_certain and not slot.is_in(reach.by_call, "=+"):
                     self._needed.add((slot.place, slot.name))
 
     def _reach_of(self, key: tuple[frozenset[str], frozenset[str]]) -> Reach:
@@ -210,6 +167,8 @@ class ModuleState:
         if type(item) is FunctionType and not by_value.can_be_imported(item):
             # It brings its own globals, but may import more as it runs.
             found = names_in(item.__code__)
+            if "import_module" in found.all:
+                return iter(list(self._modules.imported))
             names = self._named({*found.all, *".".join(found.imports).split(".")}) if found.imports else []
         return (name for name in names if name in self._modules.imported)
 
@@ -221,6 +180,10 @@ class ModuleState:
             held = list(vars(self._modules.imported[name].module).values())
             homes = {value.__name__ for value in held if type(value) is ModuleType}
             words = module_facts(self._modules.text_of(name)).imports
+            if b"import_module(" in self._modules.text_of(name) and not is_library(
+                name
+            ):  # It may import any.
+                homes |= self._modules.imported.keys()
             self._imports[name] = sorted({*self._named(words), *filter(self._catalogue.is_own, homes)})
         return self._imports[name]
 
@@ -240,6 +203,17 @@ class ModuleState:
             for _, places in self._places.values():
                 for place in places:
                     place.plans.clear()
+
+
+def _registries(places: list[Place], modules: Collection[str]) -> Iterator[tuple[Place, Variable]]:
+    """What has been registered with a `singledispatch` function by code that a worker does not import."""
+    for place in places:
+        if type(place.source) is FunctionType and "dispatch" in place.seen and "registry" in place.seen:
+            added = tuple(
+                each for each in place.seen["registry"].items() if each[1].__module__ not in modules
+            )
+            if added:
+                yield place, place.derived(REGISTRY, added)
 
 
 def _script_sources() -> list[str]:

@@ -15,6 +15,7 @@ import xxhash
 
 from reef_azbatch.protocol import by_value
 from reef_azbatch.protocol.calls import PICKLE_PROTOCOL
+from reef_azbatch.protocol.module_changes import locate
 from reef_azbatch.protocol.values import PLAIN_TYPES, flat
 
 # Bytes or an array this large are a chunk by themselves, so that a change beside them does not resend them.
@@ -51,6 +52,9 @@ class Catalogue(Protocol):
     def holder_of(self, definition: Any) -> Any:
         """The holder of a function or class that cannot be imported."""
 
+    def home_of(self, marker: object) -> tuple[str, str] | None:
+        """The module of the user's that has this bare object as a global, and its name there."""
+
     def is_own(self, module: object) -> bool:
         """Whether this is the name of one of the user's own modules."""
 
@@ -71,6 +75,8 @@ class Pickler(by_value.Pickler):
                 return holder.__reduce__()
             if self._catalogue.is_own(getattr(value, "__module__", None)):
                 self.imported.append(value)
+        elif type(value) is object and (home := self._catalogue.home_of(value)):
+            return locate, home  # As `MISSING = object()`, which is told by its identity.
         elif type(value) is ModuleType and self._catalogue.is_own(value.__name__):
             self.imported.append(value)
         return super().reducer_override(value)

@@ -9,7 +9,16 @@ from enum import Enum
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from reef_azbatch.protocol.module_changes import ENTRIES, INSIDE, attributes_of, entries_of, locate, parts_of
+from reef_azbatch.protocol.by_value import CACHED_FUNCTION, SCRIPT_NAMES
+from reef_azbatch.protocol.module_changes import (
+    ENTRIES,
+    INSIDE,
+    RESULT,
+    attributes_of,
+    entries_of,
+    locate,
+    parts_of,
+)
 from reef_azbatch.protocol.values import PLAIN_TYPES
 from reef_azbatch.work.snapshots.holders import Imported
 from reef_azbatch.work.snapshots.pickles import Catalogue, Invocation, can_pickle
@@ -18,12 +27,7 @@ from reef_azbatch.work.snapshots.variables import ABSENT, Variable
 
 # These keep all of an instance's state in its attributes.
 _PLAIN_BASES = {"object", "ABC", "Generic", "Protocol", "SimpleNamespace", "Namespace", "_AttributeHolder"}
-_CODE = (MethodType, ModuleType, type)
 _DEEPEST = 8
-
-
-def _is_code(kind: type) -> bool:
-    return issubclass(kind, _CODE) or hasattr(kind, "__get__")  # As functions and properties have.
 
 
 class Place:
@@ -46,6 +50,9 @@ class Place:
         self.seen = attributes_of(source)
         self.plans: dict[object, Any] = {}  # What has been worked out from `seen`.
         self._catalogue = catalogue
+        self._in_part: set[str] = set()
+        self._own_keys: dict[str, frozenset[str]] = {}
+        self._derived: dict[str, tuple[list[Any], Variable]] = {}
 
     @property
     def locator(self) -> Invocation:
@@ -62,13 +69,26 @@ class Place:
             self.rebound |= {
                 name for name in seen | now if seen.get(name, ABSENT) is not now.get(name, ABSENT)
             }
+            self.rebound.discard(RESULT)
             self.plans.clear()
 
     def names(self) -> list[str]:
         """Of its data, and of whatever has been rebound. Importing a submodule binds it in its package."""
-        data = [name for name, value in self.seen.items() if not _is_code(type(value))]
+        data = [name for name, value in self.seen.items() if not self._is_defined(name, value)]
         rebound = [name for name in self.rebound if type(self.seen.get(name)) is not ModuleType]
         return [name for name in dict.fromkeys(data + rebound) if name[:2] != "__" and name[:5] != "_abc_"]
+
+    def _is_defined(self, name: str, value: Any) -> bool:
+        """Whether a `def`, `class` or import statement put it there, as it did not in `DTYPE = float`."""
+        kind = type(value)
+        if not (kind is FunctionType or issubclass(kind, type) or kind is CACHED_FUNCTION):
+            return issubclass(kind, ModuleType) or (kind is not MethodType and hasattr(kind, "__get__"))
+        if type(self.source) is not ModuleType and not isinstance(self.source, type):
+            return type(self.source) in (CellType, FunctionType)
+        is_at_home = value.__module__ == self.path[0] and value.__name__ == name
+        if self.above is not None:  # Libraries add methods to a class, and decorators rename them.
+            return is_at_home or (name not in self.facts.assigned and value.__module__ not in SCRIPT_NAMES)
+        return name not in self.facts.assigned and (is_at_home or name in self.facts.imports)
 
     def literal(self, name: str) -> Any:
         if type(self.source) is ModuleType:
@@ -87,6 +107,8 @@ class Place:
         source = self.source
         if type(source) is ModuleType:
             return {f"{source.__name__}:{name}", name}
+        if name == RESULT:
+            return {source.__name__ + RESULT}
         if type(source) is CellType:
             assert self.above
             return {f"{self.above.source.__globals__['__name__']}^{self.path[-1][1:]}"}
@@ -101,7 +123,10 @@ class Place:
         if self.above is None or self.names() or type(self.source) is not FunctionType:
             yield self
         for name, part in parts_of(self.source).items() if len(self.path) < _DEEPEST else ():
-            if id(part) not in met and self.is_place(part):
+            is_foreign = type(part) is CellType and not self._catalogue.is_own(
+                self.source.__globals__.get("__name__")
+            )
+            if id(part) not in met and not is_foreign and self.is_place(part):
                 met.add(id(part))
                 yield from Place(part, (*self.path, name), self.facts, self._catalogue, self).with_inner(met)
 
@@ -109,7 +134,9 @@ class Place:
         kind, is_own = type(value), self._catalogue.is_own
         if kind is FunctionType:
             home = value.__globals__.get("__name__")
-            return bool(value.__closure__ or value.__dict__) and is_own(home)
+            return (bool(value.__closure__ or value.__dict__) and is_own(home)) or "registry" in vars(value)
+        if kind is CACHED_FUNCTION:
+            return bool(value.__module__ == self.path[0])
         if issubclass(kind, type):
             return value.__module__ == self.path[0] and not issubclass(value, Enum)
         if kind in (CellType, MethodType):
@@ -118,21 +145,40 @@ class Place:
             is_own(base.__module__) or base.__name__ in _PLAIN_BASES for base in kind.__mro__
         )
 
-    def follow(self, name: str, *, rebound: bool) -> None:
+    def follow(self, name: str, *, rebound: bool, without: frozenset[str]) -> None:
+        """`without` are keys that are not sent. Each later plan may only narrow them."""
+        read = functools.partial(self._read, name)
         known = self.followed.get(name)
         if known is None or (rebound and known.name != name):
-            read = functools.partial(self._read, name)
-            self.followed[name] = Variable(self.holder.step.value, name if rebound else INSIDE + name, read)
+            kind = "" if rebound else ENTRIES if without else INSIDE
+            read = functools.partial(self._entries, name) if without else read
+            self.followed[name] = Variable(self.holder.step.value, kind + name, read)
+        self._own_keys[name] = self._own_keys.get(name, without) & without
+
+    def derived(self, name: str, content: Any) -> Variable:
+        """A variable that is no attribute, and tells a worker to act whenever its content changes."""
+        if name not in self._derived:
+            held = [content]
+            self._derived[name] = held, Variable(self.holder.step.value, name, lambda: held[0])
+        held, variable = self._derived[name]
+        held[0] = held[0] if held[0] == content else content
+        return variable
 
     def follow_entries(self, variable: Variable) -> Variable | None:
         """It cannot be pickled. Of a dictionary or an object of the user's, the entries that can are sent."""
-        name, content = variable.name.removeprefix(INSIDE), variable.read()
+        name, content = variable.name.removeprefix(INSIDE).removeprefix(ENTRIES), variable.read()
         has_entries = isinstance(content, dict) or self._catalogue.is_own(type(content).__module__)
-        if not has_entries or name == variable.name:
+        if not has_entries or variable.name == name or name in self._in_part:
             return None
+        self._in_part.add(name)
         read = functools.partial(_portable_entries, variable.read)
         self.followed[name] = Variable(variable.holder, ENTRIES + name, read)
         return self.followed[name]
+
+    def _entries(self, name: str) -> dict[Any, Any]:
+        return {
+            key: each for key, each in entries_of(self._read(name)).items() if key not in self._own_keys[name]
+        }
 
     def _read(self, name: str) -> Any:
         return attributes_of(self.source).get(name, ABSENT)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from reef_azbatch.work.snapshots.uses import Uses
+from reef_azbatch.work.snapshots.uses import ONLY_READS, Uses
 
 _READS_ANY = {"getattr", "vars", "globals", "eval", ".__dict__"}
 
@@ -11,9 +11,11 @@ _READS_ANY = {"getattr", "vars", "globals", "eval", ".__dict__"}
 class Block(NamedTuple):
     """The block of a guard that sets its own flag."""
 
+    word: str
     flag: str
     writes: set[str]
     is_set_up: bool
+    is_passed: bool  # By the call.
     outsiders: set[str]  # The words that the call may read without having passed the guard.
 
 
@@ -28,15 +30,16 @@ class Reach:
         self._uses = uses
         unnamed, tops = [f"{name}::" for name in modules], [f"{name}:" for name in modules]
         running = self._run([*call, *unnamed])
-        self._read = _closure(
-            [*running, *tops], lambda word: uses.words.get(word) or [word.removeprefix("<")]
-        )
+        self._read = self._reading([*running, *tops])
+        self._read_by: dict[str, set[str]] = {}
         ran = self._run([*program, *call, *unnamed])
         self.by_import = self._writes(self._run(tops))
         self.by_call = self._writes(running)
         self.by_program = self._writes(ran)
         # Any method of a library's object may change it. Those that the call uses too are taken to read.
-        methods = {word[1:] + "(" for word in ran - running if word[:1] == "."}
+        methods = {
+            word[1:] + "(" for word in ran - running if word[:1] == "." and not ONLY_READS.fullmatch(word[1:])
+        }
         self.by_methods = self._writes({"+" + word for word in methods})
         blocks = {word: self._block(word, call, running) for word in ran & uses.guards.keys()}
         self.blocks = {word: block for word, block in blocks.items() if "=" + block.flag in block.writes}
@@ -44,6 +47,14 @@ class Reach:
 
     def reads(self, words: Iterable[str], *, public: bool) -> bool:
         return not self._read.isdisjoint(words) or (public and not self._read.isdisjoint(_READS_ANY))
+
+    def read_by(self, word: str) -> set[str]:
+        if word not in self._read_by:
+            self._read_by[word] = self._reading([word])
+        return self._read_by[word]
+
+    def _reading(self, words: Iterable[str]) -> set[str]:
+        return _closure(words, lambda word: self._uses.words.get(word) or [word.removeprefix("<")])
 
     def _run(self, words: Iterable[str], skipping: Collection[str] = ()) -> set[str]:
         return _closure(words, lambda word: () if word in skipping else self._uses.words.get(word, ()))
@@ -53,7 +64,7 @@ class Reach:
             aliases = self._uses.aliases.get(word[1:], ()) if word[0] != "=" else ()
             return [each if each[0] == "+" else word[0] + each for each in aliases]
 
-        return _closure((word for word in words if word[1:] and word[0] in "=+*"), also)
+        return _closure((word for word in words if word[1:] and word[0] in "=+*%"), also)
 
     def _block(self, word: str, call: Collection[str], running: set[str]) -> Block:
         guard, inside = self._uses.guards[word], self._run([word])
@@ -61,7 +72,7 @@ class Reach:
         holders = {each for each, words in codes.items() if word in words}
         passing = {word, *("!" + each.replace(".", ":").rpartition(":")[2] for each in holders)}
         outsiders = set(call).union(*(words for words in codes.values() if passing.isdisjoint(words)))
-        return Block(guard.flag, self._writes(inside), guard.is_set_up, outsiders)
+        return Block(word, guard.flag, self._writes(inside), guard.is_set_up, word in self._read, outsiders)
 
 
 def _closure(start: Iterable[str], following: Callable[[str], Iterable[str]]) -> set[str]:

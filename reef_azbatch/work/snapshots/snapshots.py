@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from reef_azbatch.units import MIB
 from reef_azbatch.work.snapshots.holders import CachedFunction, Cell, Class, Function, Holder, Namespace
 from reef_azbatch.work.snapshots.module_state import ModuleState
 from reef_azbatch.work.snapshots.pickles import Chunk, Numbered, Pickled, Pickler
+from reef_azbatch.work.snapshots.unsent_variables import UnsentVariables
 from reef_azbatch.work.snapshots.variables import ABSENT, Comparison, Step, Variable, is_plain_builtin
 from reef_azbatch.work.snapshots.walk import Bindings, Walk, are_unchanged, bindings_of
 
@@ -76,7 +77,10 @@ Captured = tuple[Snapshot, Sequence[bytes]]
 
 
 class Snapshots:
-    def __init__(self) -> None:
+    """`variables` names the environment variables that the workers are given."""
+
+    def __init__(self, variables: Collection[str] = ()) -> None:
+        self._unsent = UnsentVariables(variables)
         self._lock = threading.RLock()
         self.classes: list[type] = []  # Replies name them, and may be read at any time.
         self.clear()
@@ -85,7 +89,7 @@ class Snapshots:
         """Let go of the user's values."""
         with self._lock:
             self._modules = OwnModules()
-            self._state = ModuleState(self._modules, self)
+            self._state = ModuleState(self._modules, self, self._unsent)
             self._holders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
             self._lasting: list[Holder] = []
             self._owners: weakref.WeakSet[Variable] = weakref.WeakSet()
@@ -140,6 +144,13 @@ class Snapshots:
 
     def is_own(self, module: object) -> bool:
         return module in self._modules.imported
+
+    def home_of(self, marker: object) -> tuple[str, str] | None:
+        for name, imported in self._modules.imported.items():
+            for key, value in list(vars(imported.module).items()):
+                if value is marker:
+                    return name, key
+        return None
 
     def holder_of(self, definition: Any) -> Holder:
         holder: Holder | None = self._holders.get(id(definition))

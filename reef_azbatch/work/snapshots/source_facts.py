@@ -6,7 +6,7 @@ import functools
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
 _DICTS = ("dict", "defaultdict", "OrderedDict", "Counter")
@@ -16,18 +16,31 @@ _EMPTY = {"list": [], "set": set[Any](), **{kind: dict[Any, Any]() for kind in _
 class ModuleFacts(NamedTuple):
     literals: dict[str, Any]  # Names that are set once, to a value that the source shows. `Class.name` too.
     located: frozenset[str]  # Names whose values come from `__file__`.
+    from_arguments: frozenset[str]  # Likewise, from the command line, which a worker does not have.
+    computed_keys: dict[str, dict[str, bool]]  # Of each dictionary display, and whether they are `located`.
+    assigned: frozenset[str]  # At the top level or in a class there, and not by `def`, `class` or `import`.
     imports: frozenset[str]  # All the words in its import statements.
 
 
 @functools.lru_cache(maxsize=4096)
 def module_facts(source: bytes) -> ModuleFacts:
-    body, located = parse(source).body, {"__file__"}
-    for statement in body if b"__file__" in source else ():
-        if not located.isdisjoint(getattr(node, "id", "") for node in ast.walk(statement)):
-            located.update(names_set(statement))
+    body = parse(source).body
+    located = _made_from(body, {"__file__"}) if b"__file__" in source else frozenset()
+    arguments = {"argv", "parse_args", "parse_known_args"}
+    from_arguments = _made_from(body, arguments) if re.search(rb"argv|parse_\w*args", source) else frozenset()
+    inner = [each for statement in body if isinstance(statement, ast.ClassDef) for each in statement.body]
+    statements = (each for each in body + inner if not isinstance(each, ast.Import | ast.ImportFrom))
+    assigned = frozenset(name for each in statements for name in names_set(each))
     lines = re.findall(r"^\s*((?:from|import)\s.*)", source.decode(errors="replace"), re.MULTILINE)
     imports = frozenset(re.findall(r"\w+", " ".join(lines)))
-    return ModuleFacts(dict(_literals(body, "")), frozenset(located), imports)
+    return ModuleFacts(
+        dict(_literals(body, "")),
+        located,
+        from_arguments,
+        dict(_computed_keys(body, located)),
+        assigned,
+        imports,
+    )
 
 
 def parse(source: str | bytes) -> ast.Module:
@@ -45,6 +58,33 @@ def names_set(node: ast.AST) -> Iterator[str]:
     elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Dict):
         for child in ast.iter_child_nodes(node):
             yield from names_set(child)
+
+
+def _made_from(body: list[ast.stmt], sources: set[str]) -> frozenset[str]:
+    found = set(sources)
+    for statement in body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and _mentions(statement, found):
+            found.update(names_set(statement))
+    return frozenset(found)
+
+
+def _mentions(node: ast.AST, names: Set[str]) -> bool:
+    return not names.isdisjoint(
+        getattr(each, "id", None) or getattr(each, "attr", "") for each in ast.walk(node)
+    )
+
+
+def _computed_keys(body: list[ast.stmt], located: Set[str]) -> Iterator[tuple[str, dict[str, bool]]]:
+    for statement in body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and isinstance(
+            table := statement.value, ast.Dict
+        ):
+            computed = {
+                str(key.value): _mentions(value, located)
+                for key, value in zip(table.keys, table.values, strict=True)
+                if isinstance(key, ast.Constant) and not isinstance(value, ast.Constant)
+            }
+            yield from ((name, computed) for name in names_set(statement))
 
 
 def _literals(body: list[ast.stmt], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -6,8 +6,9 @@
     module^name   a variable of a closure       name(, name() what a function is given, and returns
     word>         the functions inside it       ?word         a block that runs only while a flag is unset
 
-Before a word, `=` rebinds it, `+` changes its content, `*` rebinds any attribute of it, `!` calls it for
-certain, and `<` reads what it made without running it again. Names stand for everything so named, so the
+Before a word, `=` rebinds it, `+` changes its content, `*` rebinds any attribute of it, `%` any entry
+(and `=[key]` one), `!` calls it for certain,
+ and `<` reads what it made without running it again. Names stand for everything so named, so the
 graph errs towards finding a write.
 """
 
@@ -23,12 +24,24 @@ from reef_azbatch.work.snapshots.source_facts import names_set, parse
 
 SCRIPT = "__main__"
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
-_CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__attrs_post_init__", "__init_subclass__")
+_CONSTRUCTORS = (
+    "__init__",
+    "__new__",
+    "__post_init__",
+    "__attrs_post_init__",
+    "__init_subclass__",
+    "__setstate__",
+)
 _CHANGES = re.compile(
     r"(append|extend|insert|add|update|set|pop|remove|discard|clear|sort|merge|fit|partial_fit|load|read|step)"
     r"(default|left|item|_\w+)?"
 )
 _CHANGES_ARGUMENT = re.compile(r"next|shuffle|heap\w+|insort\w*|copyto|\w*[a-z]_")
+ONLY_READS = re.compile(
+    r"(head|tail|info|describe|summary|sample|shape|sum|mean|min|max|std|count|unique|value_counts|groupby|plot|show"
+    r"|copy|keys|values|items|get|to|is|predict|transform|score|debug|warning|error)(_\w+)?|tolist"
+)
+_PASS_ITEMS_ON = ("enumerate", "zip", "sorted", "reversed", "list", "tuple", "iter")
 _KEEPS_NOTHING = re.compile(r"cache|property|method|dataclass|contextmanager|wraps|setter|jit")
 
 
@@ -72,6 +85,11 @@ class _Reader:
         self._globals = {name for each in body for name in names_set(each)}
         self._globals |= {name for node in nodes if type(node) is ast.Global for name in node.names}
         self._globals |= {node.name for node in nodes if isinstance(node, _Function | ast.ClassDef)}
+        calls = [(node.targets[0], node.value) for node in nodes if type(node) is ast.Assign]
+        imported = [
+            name for name, call in calls if _last_name(getattr(call, "func", name)) == "import_module"
+        ]
+        self._modules = set(map(_last_name, imported))  # Variables that hold one.
         makers = [node for node in nodes if isinstance(node, _Function) and node.name in _CONSTRUCTORS]
         inside = _attributes(node for maker in makers for node in ast.walk(maker))
         helpers = inside.keys() - (_attributes(nodes) - inside).keys()
@@ -124,8 +142,10 @@ class _Reader:
                 self._write_in(node.value, node.slice, scope)
             case ast.AugAssign():
                 self._write("+", node.target, scope)
-            case ast.Expr(value=ast.Call(func=ast.Attribute() as method)):  # It is called for its effect.
-                self._write("+", method.value, scope)
+            case ast.Expr(value=ast.Call(func=ast.Attribute() as method)) if not ONLY_READS.fullmatch(
+                method.attr
+            ):
+                self._write("+", method.value, scope)  # It is called for its effect.
             case ast.Call():
                 self._call(node, scope)
             case ast.Return(value=ast.expr() as value) if scope.function:
@@ -193,7 +213,12 @@ class _Reader:
             elif _CHANGES.fullmatch(name):
                 self._write_in(node.func.value, None, scope)
             given.append(node.func.value)
-        if name in ("setattr", "__setattr__", "delattr") and node.args[1:]:
+        for keyword in node.keywords:
+            if keyword.arg == "namespace":  # As argparse fills one.
+                self._write_attribute(keyword.value, None, scope)
+        if name == "patch" and node.args and isinstance(target := node.args[0], ast.Constant):
+            self._add(scope, "=" + str(target.value).rpartition(".")[2])
+        if name in ("setattr", "__setattr__", "delattr", "object") and node.args[1:]:
             self._write_attribute(node.args[0], node.args[1], scope)
         elif _CHANGES_ARGUMENT.fullmatch(name) and node.args:
             self._write("+", node.args[0], scope)
@@ -206,7 +231,7 @@ class _Reader:
             self.uses.aliases[word].add("+" + target if position else target)
 
     def _assign(self, target: ast.expr, value: ast.expr, scope: _Scope) -> None:
-        for each in target.elts if isinstance(target, ast.Tuple) else [target]:
+        for each in ast.walk(target) if isinstance(target, ast.Tuple) else [target]:
             if isinstance(each, ast.Name):
                 word = self._word(each.id, scope)
                 if not scope.function:
@@ -234,6 +259,11 @@ class _Reader:
                 self._add(scope, "*" + self._module.rpartition(".")[2])
             case _:
                 self._write("+", container, scope)
+                keys = [key, *(each.slice for each in ast.walk(container) if isinstance(each, ast.Subscript))]
+                for each in keys:
+                    is_named = isinstance(each, ast.Constant)
+                    first = next(self._targets(container, scope), "")
+                    self._add(scope, f"=[{getattr(each, 'value', '')}]" if is_named else "%" + first)
 
     def _write_attribute(self, held: ast.expr, name: ast.expr | None, scope: _Scope) -> None:
         if isinstance(name, ast.Constant):
@@ -259,6 +289,8 @@ class _Reader:
                 yield self._word(node.id, scope)
             case ast.Attribute(value=ast.Name(id=scope.this)):
                 yield from (f"{scope.owner}.{node.attr}", self._word(scope.this, scope))
+            case ast.Attribute(value=ast.Name(id=name)) if name in self._modules:
+                yield node.attr
             case ast.Attribute():
                 above = list(self._targets(node.value, scope))
                 yield from (node.attr if above and above[-1].isidentifier() else "." + node.attr, *above)
@@ -266,6 +298,8 @@ class _Reader:
                 yield from self._targets(node.value, scope)
             case ast.Call(func=ast.Attribute(attr="get" | "setdefault" | "values" | "items") as method):
                 yield from (method.attr + "()", *self._targets(method.value, scope))
+            case ast.Call(func=ast.Name(id=name)) if name in _PASS_ITEMS_ON:
+                yield from (word for each in node.args for word in self._targets(each, scope))
             case ast.Call():
                 yield _last_name(node.func) + "()"
             case ast.BoolOp():
@@ -297,6 +331,8 @@ def _flag_in(test: ast.expr) -> tuple[ast.expr, bool] | None:
             return test.left, isinstance(op, ast.Is)
         case ast.Name() | ast.Attribute():
             return test, False
+        case ast.Call(func=ast.Name(id="hasattr"), args=[held, ast.Constant(value=str(name))]):
+            return ast.copy_location(ast.Attribute(held, name, ast.Load()), test), False
     return None
 
 

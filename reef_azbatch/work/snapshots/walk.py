@@ -62,8 +62,9 @@ class Walk:
 
     def finish(self, modules: ModuleState) -> None:
         """Add what depends on all that has been reached."""
-        while code := self.code:
-            self.code = []
+        code: list[Any] = []
+        while self.code:
+            code, self.code = code + self.code, []
             for place, variable in modules.changed(code):
                 self._set_in_module(place, variable, modules)
         for cached in self._caches:

@@ -3,7 +3,7 @@
 import io
 import pickle
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,11 @@ class _NotingPickler(Pickler):
 
 
 def pack(
-    fn: Callable[[Any], Any], inputs: Iterable[Any], folder: Path, needed: NeededModules
+    fn: Callable[[Any], Any],
+    inputs: Iterable[Any],
+    folder: Path,
+    needed: NeededModules,
+    env: Collection[str] = (),
 ) -> tuple[ItemList, Members]:
     """The items, which are short reprs of the inputs, and the files for the driver by their names there."""
     if not callable(fn):
@@ -57,7 +61,7 @@ def pack(
         items = ItemList.write(folder / ITEMS, texts())
     if not items.count:
         raise BadInput("inputs is empty, so there is nothing to run.")
-    if changes := Snapshots().changes_in_modules(*definitions.values()):
+    if changes := Snapshots(env).changes_in_modules(*definitions.values()):
         function = _pickle(_prepared(fn, changes), "The function", note)
     (folder / launch.FUNCTION).write_bytes(function)
     neighbours = {f"{launch.NEIGHBOURS}/{name}": path for name, path in needed.files().items()}
@@ -87,8 +91,8 @@ def _prepared(fn: Callable[[Any], Any], changes: list[tuple[Any, str, Any]]) -> 
 
     def call(argument: Any) -> Any:
         while changes:
-            change(*changes[-1])
-            changes.pop()
+            change(*changes[0])
+            changes.pop(0)
         try:
             return fn(argument)
         except ModuleNotFoundError as error:

@@ -93,7 +93,7 @@ class Sweep:
             retries=parse_count(retries, "retries", least=0),
         )
         with tempfile.TemporaryDirectory(prefix="reef-azbatch-") as scratch:
-            items, extras = functions.pack(fn, inputs, Path(scratch), needed := NeededModules())
+            items, extras = functions.pack(fn, inputs, Path(scratch), needed := NeededModules(), plan.env)
             id = submissions.start(settings, plan, items, files or (), extras, needed, send_keys=send_keys)
         return cls(id, settings)
 
