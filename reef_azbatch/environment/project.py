@@ -1,6 +1,7 @@
 """Finds the user's project, and the files of their own code."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -28,6 +29,9 @@ MAX_GUESSED_BYTES = 16 * MIB
 _PRIVATE = re.compile(
     r"(?i)\bid_(rsa|dsa|ecdsa|ed25519)|\.(pem|key|pfx|p12)$|secret|credential|password|token\b|account"
 )
+_IGNORED = "Sent although git ignores them, since they are imported"
+_NAMED = "Sent, since a module names them"
+_HELD_BACK = "Not sent, being large or perhaps secret (ship them as files)"
 # They go only if the program imports them.
 _NOT_THE_PRODUCT = {"tests", "test", "docs", "setup", "conftest", "noxfile", "reef_azbatch"}
 _TOO_LARGE = (
@@ -88,7 +92,7 @@ class Code:
         self.files: Contents = {}
         self._walker = Walker(results_dir)
         self.whole: set[str] = set()
-        self._guessed: dict[str, bool] = {}  # Whether each was sent.
+        self._told: dict[str, list[str]] = {_IGNORED: [], _NAMED: [], _HELD_BACK: []}
 
     def add_project(self, project: Project, imported: Members, installed: Container[str]) -> None:
         for name, path in project.modules.items():
@@ -134,9 +138,18 @@ class Code:
             if point.group == "console_scripts":
                 self.files[f"{PROGRAMS_FOLDER}/{point.name}"] = _PROGRAM.format(target=point.value).encode()
 
-    def add_imported(self, sources: Members) -> None:
+    def add_imported(self, sources: Members, *, all_run_there: bool) -> None:
         """These modules and their packages' data. A module in no package has the files that it names."""
         sources = {name: path for name, path in sources.items() if not is_left_out(path.name, path.parent)}
+        ignored = _ignored(sources)
+        if not all_run_there:  # Perhaps only the driver needs it. A worker can still ask for it, on its link.
+            alone = [
+                name
+                for name in ignored
+                if name.partition("/")[0] + "/__init__.py" not in sources.keys() - ignored
+            ]
+            sources = {name: path for name, path in sources.items() if name not in alone}
+        self._told[_IGNORED] += sorted(ignored & sources.keys())
         self.files = {**sources, **self.files}
         packages = {
             name.removesuffix("/__init__.py"): path.parent for name, path in sources.items() if _is_init(name)
@@ -157,15 +170,8 @@ class Code:
                 self._add_named_data(name.rpartition("/")[0], path)
 
     def report(self) -> None:
-        told = {
-            True: "Sent, since a module names them",
-            False: "Not sent, being large or perhaps secret (ship them as files)",
-        }
-        names = {
-            text: [name for name, sent in self._guessed.items() if sent is kind]
-            for kind, text in told.items()
-        }
-        if line := " ".join(f"{text}: {', '.join(found)}." for text, found in names.items() if found):
+        parts = [f"{text}: {', '.join(dict.fromkeys(names))}." for text, names in self._told.items() if names]
+        if line := " ".join(parts):
             log.warning("%s", line)
         named = [path for path in self.files.values() if isinstance(path, Path)]
         self._walker.report("To ship one with its package, name both in modules.", named)
@@ -196,12 +202,18 @@ class Code:
                 )
             found = {member: file for member, file in found.items() if not _PRIVATE.search(member)}
             is_sent = bool(found) and sum(file.stat().st_size for file in found.values()) <= MAX_GUESSED_BYTES
-            self._guessed[into] = is_sent
+            self._told[_NAMED if is_sent else _HELD_BACK].append(into)
             self.files |= found if is_sent else {}
 
 
 def _may_go(name: str, folder: Path) -> bool:
     return not is_left_out(name, folder) and not GitIgnore.of_named(folder).ignores_below(folder, name)
+
+
+def _ignored(sources: Members) -> set[str]:
+    patterns_in = functools.cache(GitIgnore.of_named)
+    tops = {name: path.parents[name.count("/")] for name, path in sources.items()}
+    return {name for name, top in tops.items() if patterns_in(top).ignores_below(top, name)}
 
 
 def _is_init(name: str) -> bool:

@@ -64,6 +64,10 @@ class Purpose:
         return self.needed is not None or not (self.command or self.for_driver)
 
     @property
+    def named_scripts(self) -> list[Path]:
+        return [Path(word) for word in self.command or () if word.endswith(".py") and os.path.isfile(word)]
+
+    @property
     def home(self) -> Path:
         if self.is_this_program:
             return own_modules.home_of_script()
@@ -167,10 +171,7 @@ def _in_place(settings: Settings, supplies: Supplies, project: Project, purpose:
 
 def _searched(project: Project, purpose: Purpose) -> list[str]:
     """Where Python would look first, had the user run the script or the command here."""
-    named = [
-        Path(word) for word in (purpose.command or ())[1:] if word.endswith(".py") and os.path.isfile(word)
-    ]
-    return [str(path.resolve().parent) for path in named[:1]] or [str(project.home)]
+    return [str(path.resolve().parent) for path in purpose.named_scripts[:1]] or [str(project.home)]
 
 
 def _needed(project: Project, purpose: Purpose) -> "NeededModules":
@@ -178,19 +179,14 @@ def _needed(project: Project, purpose: Purpose) -> "NeededModules":
 
     if purpose.needed:
         return purpose.needed
-    words = list(purpose.command or ())
-    scripts = [
-        *purpose.scripts,
-        *(Path(word) for word in words if word.endswith(".py") and os.path.isfile(word)),
-    ]
-    texts: list[str | bytes] = [path.read_bytes() for path in scripts]
+    texts: list[str | bytes] = [path.read_bytes() for path in (*purpose.scripts, *purpose.named_scripts)]
     if purpose.is_this_program:
         needed, script = NeededModules(), vars(sys.modules["__main__"])
         texts += [*(script.get("_ih") or ()), "".join(linecache.getlines(script.get("__file__") or ""))]
         needed.note_imported()
     else:
         needed = NeededModules([*_searched(project, purpose), *map(str, project.folders)])
-    for option, value in itertools.pairwise(words):
+    for option, value in itertools.pairwise(purpose.command or ()):
         texts += [value] if option == "-c" else [f"import {value}.__main__"] if option == "-m" else []
     # What the project's packages import goes too, such as a generated _version.py that git ignores.
     texts += [f"import {name}" for name in project.modules]
@@ -215,7 +211,7 @@ def _code(
         name: path for name, path in needed.files().items() if re.split(r"[/.]", name)[0] not in installed
     }
     code.add_project(project, sources, installed)
-    code.add_imported(sources)
+    code.add_imported(sources, all_run_there=bool(purpose.needed) or not purpose.is_this_program)
     if not purpose.needed:
         needed.report(code.whole | installed)
     check_total({name: path for name, path in code.files.items() if isinstance(path, Path)}, "the project")

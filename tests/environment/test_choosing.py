@@ -241,6 +241,17 @@ def test_without_a_project_only_imported_modules_and_their_data_go(laptop):
     assert set(code) == set(expected.split())
 
 
+def test_an_ignored_module_that_only_the_driver_may_need_is_not_stored(laptop, monkeypatch, tmp_path):
+    write(".gitignore", "tokens.py"), write("tokens.py"), write("helper.py")
+    monkeypatch.syspath_prepend(tmp_path)
+    purpose = Purpose(scripts=[write("main.py", "import helper, tokens")])
+
+    code = Supplies.gather(Settings(bootstrap=True), Target(), purpose).code
+
+    assert ("helper.py" in code, "tokens.py" in code) == (True, False)
+    assert "tokens.py" in laptop.gather("import tokens").code  # A command runs that import on the node.
+
+
 def test_a_named_wheel_is_not_hidden_by_its_source(laptop):
     write("pyproject.toml"), write("src/app/__init__.py")
 

@@ -397,6 +397,27 @@ def test_what_is_made_on_first_use_follows_the_programs_changes_and_the_initiali
     )
 
 
+def test_a_modules_globals_that_share_an_object_share_it_on_the_worker(passes):
+    passes(
+        """
+        import net
+        net.train()
+        net.LAYERS["more"] = None
+        with Executor(1) as pool:
+            assert [run(net.train), run(net.train)] == [(2, True), (3, True)]
+        """,
+        net="""
+        import collections
+        class Layer: ...
+        head, model = Layer(), collections.UserDict(weights=[])
+        LAYERS, optimiser = {"head": head}, collections.UserList([model["weights"]])
+        def train():
+            optimiser[0].append(1)
+            return len(model["weights"]), LAYERS["head"] is head
+        """,
+    )
+
+
 HIDDEN_STATE = """
 import dataclasses, functools, itertools, os, random, sqlite3, types
 import numpy

@@ -71,7 +71,9 @@ class ModuleState:
             if place.followed and _is_there(place)
             for name in place.followed
         ]
-        yield from ((place, place.followed[name]) for place, name in sent)
+        for place, name in sent:  # Which grows.
+            yield place, place.followed[name]
+            sent += [(place, other) for other in place.follow_parts_of(name)]
         yield from _registries(places, seen)
         if sent:  # Whose values are known by now.
             yield from self._outdated(places, slots, sent, self._reach_of(key))

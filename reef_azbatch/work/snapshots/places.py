@@ -23,7 +23,7 @@ from reef_azbatch.protocol.values import PLAIN_TYPES
 from reef_azbatch.work.snapshots.holders import Imported
 from reef_azbatch.work.snapshots.pickles import Catalogue, Invocation, can_pickle
 from reef_azbatch.work.snapshots.source_facts import ModuleFacts
-from reef_azbatch.work.snapshots.variables import ABSENT, Variable
+from reef_azbatch.work.snapshots.variables import ABSENT, Variable, cannot_change, shares_objects
 
 # These keep all of an instance's state in its attributes.
 _PLAIN_BASES = {"object", "ABC", "Generic", "Protocol", "SimpleNamespace", "Namespace", "_AttributeHolder"}
@@ -50,6 +50,7 @@ class Place:
         self.seen = attributes_of(source)
         self.plans: dict[object, Any] = {}  # What has been worked out from `seen`.
         self._catalogue = catalogue
+        self._searched: set[str] = set()
         self._in_part: set[str] = set()
         self._own_keys: dict[str, frozenset[str]] = {}
         self._derived: dict[str, tuple[list[Any], Variable]] = {}
@@ -154,6 +155,22 @@ class Place:
             read = functools.partial(self._entries, name) if without else read
             self.followed[name] = Variable(self.holder.step.value, kind + name, read)
         self._own_keys[name] = self._own_keys.get(name, without) & without
+
+    def follow_parts_of(self, name: str) -> Iterator[str]:
+        """Follow the globals that this one shares objects with, as an optimiser does with its model.
+
+        Otherwise a worker's copy of it would be cut off from them. Call this once it has been pickled.
+        """
+        variable = self.followed[name]
+        if self.above is None and variable.digests and name not in self._searched:
+            self._searched.add(name)
+            for other in sorted(
+                self.facts.made_with.get(name, set()) & self.seen.keys() - self.followed.keys()
+            ):
+                value = self.seen[other]
+                if not cannot_change(value) and shares_objects(variable, value, self._catalogue):
+                    self.follow(other, rebound=id(value) in variable.objects, without=frozenset())
+                    yield other
 
     def derived(self, name: str, content: Any) -> Variable:
         """A variable that is no attribute, and tells a worker to act whenever its content changes."""

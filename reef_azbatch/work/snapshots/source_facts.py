@@ -18,6 +18,7 @@ class ModuleFacts(NamedTuple):
     located: frozenset[str]  # Names whose values come from `__file__`.
     from_arguments: frozenset[str]  # Likewise, from the command line, which a worker does not have.
     computed_keys: dict[str, dict[str, bool]]  # Of each dictionary display, and whether they are `located`.
+    made_with: dict[str, set[str]]  # The names in what each global is assigned.
     assigned: frozenset[str]  # At the top level or in a class there, and not by `def`, `class` or `import`.
     imports: frozenset[str]  # All the words in its import statements.
 
@@ -31,6 +32,12 @@ def module_facts(source: bytes) -> ModuleFacts:
     inner = [each for statement in body if isinstance(statement, ast.ClassDef) for each in statement.body]
     statements = (each for each in body + inner if not isinstance(each, ast.Import | ast.ImportFrom))
     assigned = frozenset(name for each in statements for name in names_set(each))
+    made_with = {
+        name: {node.id for node in ast.walk(each.value) if isinstance(node, ast.Name)}
+        for each in body
+        if isinstance(each, ast.Assign | ast.AnnAssign) and each.value
+        for name in names_set(each)
+    }
     lines = re.findall(r"^\s*((?:from|import)\s.*)", source.decode(errors="replace"), re.MULTILINE)
     imports = frozenset(re.findall(r"\w+", " ".join(lines)))
     return ModuleFacts(
@@ -38,6 +45,7 @@ def module_facts(source: bytes) -> ModuleFacts:
         located,
         from_arguments,
         dict(_computed_keys(body, located)),
+        made_with,
         assigned,
         imports,
     )

@@ -172,6 +172,19 @@ class Comparison:
         return pickled, links
 
 
+def shares_objects(variable: Variable, value: Any, catalogue: Catalogue) -> bool:
+    """With the variable as it was last pickled."""
+    try:
+        objects = Pickled(value, catalogue).objects()
+    except Exception:
+        return False
+    return bool(
+        _with_identity(
+            (variable.objects.keys() | variable.borrowed.keys()) & objects.keys(), objects, catalogue
+        )
+    )
+
+
 def cannot_change(value: Any) -> bool:
     kind = type(value)
     if kind is tuple or kind is frozenset:
@@ -197,6 +210,8 @@ def _with_identity(keys: Iterable[int], objects: Objects, catalogue: Catalogue) 
 
 def _has_identity(value: Any, catalogue: Catalogue) -> bool:
     if cannot_change(value) or isinstance(value, _KNOWN_BY_NAME):
+        return False
+    if type(value) is object and catalogue.home_of(value):  # It is pickled by name.
         return False
     if reduce_generator(value) is not NotImplemented:
         return False
