@@ -252,6 +252,13 @@ def test_an_ignored_module_that_only_the_driver_may_need_is_not_stored(laptop, m
     assert "tokens.py" in laptop.gather("import tokens").code  # A command runs that import on the node.
 
 
+def test_a_url_keeps_its_password_for_the_nodes(laptop):
+    laptop.publish("vault")
+    line = f"vault @ {laptop.url.replace('//', '//me:hunter2@')}/public/vault/vault-1-py3-none-any.whl"
+
+    assert laptop.gather(requirements=line).packages["requirements.txt"].decode().strip() == line
+
+
 def test_a_named_wheel_is_not_hidden_by_its_source(laptop):
     write("pyproject.toml"), write("src/app/__init__.py")
 

@@ -1,13 +1,19 @@
 """The user's project on bare nodes, in a rehearsal."""
 
+import base64
 import contextlib
+import functools
+import http.server
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import pytest
-from driving import PROJECT
+from bare_nodes import rezip, wheel
+from driving import PROJECT, cli
+from packaging.utils import canonicalize_name
 from rehearsing import MARKS, Laptop, uv
 
 from reef_azbatch.testing import BatchEmulator
@@ -264,3 +270,61 @@ def test_a_conda_package_that_does_not_exist_is_refused_before_any_node(plain):
 
     assert "The setting conda cannot be installed" in done.stderr
     assert "gateway" not in done.stderr
+
+
+def test_a_private_index_serves_the_nodes_and_its_password_is_not_stored(plain, tmp_path, monkeypatch):
+    wheel(tmp_path, "vault", files={"vault.py": "print('opened')"})
+    # The shim's own packages come from it too.
+    for name in ("grpcio", "protobuf", "psutil", "asyncssh", "cloudpickle", "injector", "xxhash"):
+        rezip(name, tmp_path)
+    for each in tmp_path.glob("*.whl"):
+        (folder := tmp_path / "index" / canonicalize_name(each.name.partition("-")[0])).mkdir(parents=True)
+        each.rename(folder / each.name)
+
+    class Index(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            if self.headers["Authorization"] == f"Basic {base64.b64encode(b'me:hunter2').decode()}":
+                return super().send_head()
+            return self.send_error(401)
+
+        def log_message(self, *_):
+            pass
+
+    with contextlib.ExitStack() as stack:
+        handler = functools.partial(Index, directory=tmp_path / "index")
+        server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
+        threading.Thread(target=server.serve_forever).start()
+        stack.callback(server.shutdown)
+        url = f"http://me:hunter2@127.0.0.1:{server.server_port}"
+        emulator = stack.enter_context(
+            contextlib.closing(BatchEmulator(tmp_path, rehearse=True, index_urls=[url]))
+        )
+        for name, value in emulator.environment.items():
+            monkeypatch.setenv(name, value)
+
+        done = plain.run(
+            "reef-azbatch", "run", "python", "-c", "import vault", index_url=url, requirements="vault"
+        )
+
+        blobs = [path.read_bytes() for path in (emulator.root / "blobs").rglob("*") if path.is_file()]
+        assert "opened" in done.stdout
+        assert "will choose" not in done.stderr
+        assert "hunter2" not in str(emulator.tasks()) + str(emulator.jobs()) + done.stderr
+        assert not any(b"hunter2" in blob for blob in blobs)
+
+
+def test_a_sweep_is_not_resumed_after_a_change_to_the_code_that_it_imports():
+    write(
+        ".",
+        {
+            "model.py": "RATE = 1",
+            "main.py": "import model, sys; sys.exit(sys.argv[1] == '2')",
+            "items": "1\n2",
+        },
+    )
+    command = ["--items", "items", "--file", "main.py", "--results", "out", "python", "main.py"]
+    assert "1 of 2" in cli("map", *command).stderr
+
+    write(".", {"model.py": "RATE = 2"})
+
+    assert "'model.py' has changed" in cli("map", "--resume", *command).stderr
