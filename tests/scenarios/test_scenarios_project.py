@@ -272,7 +272,8 @@ def test_a_conda_package_that_does_not_exist_is_refused_before_any_node(plain):
     assert "gateway" not in done.stderr
 
 
-def test_a_private_index_serves_the_nodes_and_its_password_is_not_stored(plain, tmp_path, monkeypatch):
+def test_a_private_index_serves_the_nodes_and_its_password_is_not_stored(tmp_path, monkeypatch):
+    plain = Laptop(tmp_path / "venv", "--constraints", PROJECT / "constraints.txt")
     wheel(tmp_path, "vault", files={"vault.py": "print('opened')"})
     # The shim's own packages come from it too.
     for name in ("grpcio", "protobuf", "psutil", "asyncssh", "cloudpickle", "injector", "xxhash"):
