@@ -231,7 +231,10 @@ def test_python_runs(block, perform):
     perform(block)
 
 
-@each(block for block in SHELL if block.script)
+# test_examples_rehearsed.py runs the rehearsals, from an environment that is smaller than this one.
+@each(
+    block for block in SHELL if block.script and not (block.page == "guide" and "--rehearse" in block.script)
+)
 def test_commands_run(block, perform):
     perform(block)
 
