@@ -6,12 +6,16 @@ BENCH_VENV ?= .venv-bench
 BENCH_READY := $(BENCH_VENV)/.ready
 PROTO_OUT ?= .
 
-.PHONY: demo test test-slow lint protos chaos bench constraints
+.PHONY: demo compiled test test-slow lint protos chaos bench constraints
 
 demo: $(READY)
 	$(BIN)/python examples/word_count.py
 
-test: $(READY)
+# The tests start thousands of interpreters, which may be set not to keep what they compile.
+compiled: $(READY)
+	$(BIN)/python -m compileall -q reef_azbatch
+
+test: compiled
 	$(BIN)/python -m pytest -n 3
 
 chaos: $(READY)
@@ -22,7 +26,7 @@ bench: $(BENCH_READY)
 	$(BENCH_VENV)/bin/python -m compileall -q reef_azbatch  # As pip has done for the peers.
 	cd benchmarks && $(abspath $(BENCH_VENV))/bin/python -m bench $(BENCH_OPTIONS)
 
-test-slow: $(READY)
+test-slow: compiled
 	$(BIN)/python -m pytest -n 3 -m slow
 
 lint: $(READY)
