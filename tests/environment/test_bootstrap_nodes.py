@@ -25,6 +25,8 @@ from reef_azbatch.cloud.credentials import Tokens
 from reef_azbatch.environment.this_package import ThisPackage
 from reef_azbatch.settings import Account, Timeouts
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 
 
@@ -83,7 +85,6 @@ def test_a_broken_wheel_fails_every_container_in_the_installers_words_after_one_
     assert nodes.builds() == 2
 
 
-@slow
 def test_a_later_job_tries_afresh_and_no_password_shows(start, nodes, wheelhouse, tmp_path):
     requirements = ["--extra-index-url https://me:hunter2@127.0.0.1:9/simple", "late"]
     assert "late" in (message := failure(start(requirements=requirements)))
@@ -95,7 +96,6 @@ def test_a_later_job_tries_afresh_and_no_password_shows(start, nodes, wheelhouse
     assert printed(start(requirements=requirements).container(), python("import late")) == ""
 
 
-@slow
 def test_a_password_reaches_the_installer_but_does_not_stay_in_storage(start, nodes, monkeypatch):
     wheel(".", "private")
     shown = []
@@ -140,7 +140,6 @@ def test_a_local_project_is_built_on_the_node_and_modules_are_importable(start):
     assert not {".git", ".venv", "env", "reef-results", ".mypy_cache", ".env"} & set(saw)
 
 
-@slow
 def test_uv_accepts_each_form_of_line(start):
     for name in "abc":
         wheel("my wheels", name, "1+local")
@@ -158,7 +157,6 @@ def test_uv_accepts_each_form_of_line(start):
     )
 
 
-@slow
 def test_a_project_that_depends_on_this_package_gets_the_drivers_copy(start):
     container = start(requirements=project("project", needs="reef-azbatch")).container()
 
@@ -167,7 +165,6 @@ def test_a_project_that_depends_on_this_package_gets_the_drivers_copy(start):
     )
 
 
-@slow
 def test_changed_code_installs_no_package_again(start, nodes):
     requirements = [wheel(".", "large"), project("app")]
     tars = []
@@ -200,7 +197,6 @@ class BriefLinks(Blobs):
         self.link_lifetime = 3.0
 
 
-@slow
 def test_a_node_that_joins_after_the_first_links_expired_gets_its_code_and_files(start, nodes, tmp_path):
     nodes.emulator.configure(allocation_delay=4.5)
     driver = start(
@@ -219,7 +215,6 @@ def test_a_node_that_joins_after_the_first_links_expired_gets_its_code_and_files
     assert [file.read_text() for file in (tmp_path / "reef-results").rglob("out.txt")] == ["late"]
 
 
-@slow
 def test_a_task_killed_while_it_builds_does_not_spoil_the_next(start, nodes, tmp_path):
     began = tmp_path / "began"
     hang_once = f"os.path.exists('{began}') or (open('{began}', 'w'), __import__('time').sleep(100))"
@@ -236,7 +231,6 @@ def test_a_task_killed_while_it_builds_does_not_spoil_the_next(start, nodes, tmp
     assert printed(driver.container(), python("import project")) == ""
 
 
-@pytest.mark.slow
 def test_the_gateway_runs_on_a_bare_node(start, nodes):
     container = start(route="gateway", bootstrap=True).container()
 
@@ -265,7 +259,6 @@ def test_a_program_that_is_not_bootstrapped_reports_its_end_too(start, nodes):
     assert "No module named" in failure(start(route="gateway", bootstrap=False, node_python="old python"))
 
 
-@slow
 def test_a_signal_reaches_a_program_whose_end_is_reported(start, nodes):
     (nodes.bin / "python3").symlink_to(INTERPRETER)
     program(
@@ -280,7 +273,6 @@ def test_a_signal_reaches_a_program_whose_end_is_reported(start, nodes):
     assert "asked" in str(driver.next(AllocationFailed).error)
 
 
-@slow
 @pytest.mark.parametrize("tool", ["curl", "wget", "python3"])
 def test_a_node_without_uv_gets_it_from_storage_once(start, nodes, tool):
     (nodes.bin / "uv").unlink()
@@ -295,7 +287,6 @@ def test_a_node_without_uv_gets_it_from_storage_once(start, nodes, tool):
     assert sum(fetched.name[3:] in each["path"] for each in reads) == 1
 
 
-@slow
 def test_a_node_that_lacks_uv_or_python_says_what_to_do(start, nodes):
     assert "node_python names absent" in failure(start(bootstrap=True, node_python="absent"))
     (nodes.bin / f"python{VERSION}").unlink()
@@ -306,7 +297,6 @@ def test_a_node_that_lacks_uv_or_python_says_what_to_do(start, nodes):
     assert "wrong checksum" in failure(start(bootstrap=True))
 
 
-@slow
 def test_a_node_without_python_gets_it_once_from_the_mirror(start, nodes, tmp_path):
     (nodes.bin / f"python{VERSION}").unlink()
     program(
@@ -348,7 +338,6 @@ def submitted(nodes, **changes):
     return job.wait(PATIENCE), b"".join(chunk.data for chunk in job.logs()).decode()
 
 
-@slow
 def test_a_submitted_driver_gives_its_containers_the_environment_that_it_has(nodes):
     requirements = [wheel(".", "greeting"), "packaging"]
 
@@ -359,7 +348,6 @@ def test_a_submitted_driver_gives_its_containers_the_environment_that_it_has(nod
     assert nodes.builds() == 3  # The runner's, the user's and the shim's.
 
 
-@slow
 def test_a_pin_that_would_break_a_submitted_driver_is_refused_in_the_installers_words(nodes):
     with pytest.raises(SettingsError, match=r"(?s)protobuf.*shares its environment"):
         submitted(nodes, requirements=wheel(".", "protobuf", "3"))

@@ -18,6 +18,8 @@ from driving import CLI, PATIENCE, cli, until, variables
 
 from reef_azbatch import BadInput, Sweep
 
+pytestmark = pytest.mark.slow
+
 MAP = ["map", "--results", "out", "--items", "items.txt"]
 # An item named "bad" fails.
 ECHO = ["--", "sh", "-c", 'test "$1" != bad && echo "$1"', "sh"]
@@ -85,7 +87,6 @@ def test_a_mistyped_folder_has_nothing_to_resume():
     assert "nothing to resume: out does not exist" in done.stderr
 
 
-@pytest.mark.slow
 def test_an_edited_module_is_named_and_what_the_map_itself_writes_is_no_change():
     write({"items.txt": "a\nbad\n", "pkg/__init__.py": "", "pkg/rates.py": "RATE = 1\n"})
     arguments = ["map", "--items", "items.txt", "--results", "pkg/out", "--file", "pkg"]
@@ -107,7 +108,6 @@ def test_an_edited_module_is_named_and_what_the_map_itself_writes_is_no_change()
     assert "In modules, 'pkg/rates.py' has changed." in edited.stderr
 
 
-@pytest.mark.slow
 def test_a_module_that_is_edited_alone_stops_a_resumption():
     write({"items.txt": "a\nbad\n", "rates.py": "RATE = 1\n", "reef-azbatch.toml": 'modules = ["rates.py"]'})
     cli(*MAP, *ECHO)
@@ -122,7 +122,6 @@ def with_variables(*assignments, options=("--resume",)):
     return cli(*MAP, *options, *(f"--env={assignment}" for assignment in assignments), *ECHO)
 
 
-@pytest.mark.slow
 def test_a_changed_variable_is_named_and_stops_a_resumption_unless_it_is_allowed():
     write({"items.txt": "a\nbad\n"})
     with_variables("RATE=1", "MAX_TOKENS=5", "SAME=1", options=())
@@ -138,7 +137,6 @@ def test_a_changed_variable_is_named_and_stops_a_resumption_unless_it_is_allowed
     assert (again.returncode, "RATE" in again.stderr) == (1, False)
 
 
-@pytest.mark.slow
 def test_a_rotated_token_goes_on_and_no_value_is_stored():
     write({"items.txt": "a\nbad\n"})
     with_variables("HF_TOKEN=hunter2-old", "COPY=hunter2-old", options=())
@@ -154,7 +152,6 @@ def test_a_rotated_token_goes_on_and_no_value_is_stored():
     assert first["env"]["COPY"] != second["env"]["COPY"]
 
 
-@pytest.mark.slow
 def test_variables_are_compared_once_they_are_recorded_and_an_item_has_succeeded():
     write({"items.txt": "a\nbad\n"})
     with_variables("RATE=1", options=())
@@ -176,7 +173,6 @@ def test_an_item_is_not_pasted_into_python_code():
     assert re.search(r"sys.argv\[1\].*REEF_ITEM.*\{0\}", done.stderr)
 
 
-@pytest.mark.slow
 def test_a_stored_sweep_resumes_with_a_command_that_a_new_one_may_not_have():
     write({"items.txt": "1\n2\n"})
     cli(*MAP, "--", "python", "-c", "print(1)")
@@ -198,7 +194,6 @@ def test_outputs_can_be_named_after_any_file():
     assert [path.name for path in sorted(Path("out").glob("done/*/files/*"))] == [f"{f}.o" for f in files]
 
 
-@pytest.mark.slow
 def test_a_wildcard_takes_no_secret_and_not_the_map_s_own_output():
     write({"a.txt": "", "reef-azbatch.toml": "", "venv/pyvenv.cfg": "", "venv/lib/b.txt": ""})
     with open("all.txt", "w") as stdout:
@@ -232,7 +227,6 @@ def test_an_endless_list_is_refused_at_a_limit(source, tmp_path):
     assert "past the limit of" in done.stderr
 
 
-@pytest.mark.slow
 def test_endless_inputs_of_a_function_are_refused(batch_emulator):
     def endless():
         for number in itertools.count():
@@ -276,7 +270,6 @@ def test_a_full_disk_stops_the_sweep_blames_no_item_and_can_be_resumed(options, 
     assert [path.stat().st_size for path in found] == [300000] * 20
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("target", ["made", "/dev/stdout"])
 def test_a_detached_driver_that_cannot_write_blames_no_item(account, batch_emulator, target):
     write({"items.txt": "a\nb\nc\nd\n"})
@@ -299,7 +292,6 @@ def test_a_detached_driver_that_cannot_write_blames_no_item(account, batch_emula
     assert sweep.wait(PATIENCE).state == "succeeded"
 
 
-@pytest.mark.slow
 def test_what_a_detached_sweep_suggests_works_as_written(account, batch_emulator):
     write({"items.txt": "a\nbad\n"})
     sweep = detach(account, batch_emulator.settings, *ECHO)
@@ -320,7 +312,6 @@ def test_what_a_detached_sweep_suggests_works_as_written(account, batch_emulator
     assert len(list(Path("reef-results", sweep.id, "reef-journal").iterdir())) == 2
 
 
-@pytest.mark.slow
 def test_a_fetched_sweep_can_be_reported(account, batch_emulator):
     write({"items.txt": "a\n"})
     sweep = detach(account, batch_emulator.settings, *ECHO)
@@ -333,7 +324,6 @@ def test_a_fetched_sweep_can_be_reported(account, batch_emulator):
     assert job in Path("reef-report.html").read_text()
 
 
-@pytest.mark.slow
 def test_fetch_leaves_a_folder_of_the_user_s_alone(account, batch_emulator):
     write({"items.txt": "a\n"})
     sweep = detach(account, batch_emulator.settings, *ECHO)
@@ -349,7 +339,6 @@ def test_fetch_leaves_a_folder_of_the_user_s_alone(account, batch_emulator):
     assert tree() == before
 
 
-@pytest.mark.slow
 def test_fetch_deletes_nothing_of_which_storage_has_the_only_copy(account, batch_emulator):
     write({"items.txt": "a\nb\n"})
     sweep = detach(account, batch_emulator.settings, *ECHO)
@@ -363,7 +352,6 @@ def test_fetch_deletes_nothing_of_which_storage_has_the_only_copy(account, batch
     assert [result.value for result in sweep.results()] == [b"a\n", b"b\n"]
 
 
-@pytest.mark.slow
 def test_results_cost_no_memory_until_their_values_are_read(account, batch_emulator):
     write({"items.txt": "1\n2\n3\n"})
     work = "head -c 20000000 /dev/zero | tee made /dev/stderr"
@@ -387,7 +375,6 @@ def test_results_cost_no_memory_until_their_values_are_read(account, batch_emula
     assert peak < 40_000_000
 
 
-@pytest.mark.slow
 def test_a_detached_sweep_does_not_go_on_in_another_image(account, batch_emulator):
     write({"items.txt": "a\nbad\n"})
     sweep = detach(account, batch_emulator.settings, *ECHO)
@@ -397,7 +384,6 @@ def test_a_detached_sweep_does_not_go_on_in_another_image(account, batch_emulato
         Sweep(sweep.id, batch_emulator.settings.replace(docker_image="other:2")).resume(send_keys=True)
 
 
-@pytest.mark.slow
 def test_a_replaced_input_blob_stops_a_resumption(account, batch_emulator):
     storage = BlobServiceClient.from_connection_string(batch_emulator.settings.storage_connection_string)
     blob = storage.create_container("data").upload_blob("reference", b"first")

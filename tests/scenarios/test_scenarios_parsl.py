@@ -26,6 +26,8 @@ from reef_azbatch import ReefError
 from reef_azbatch.integrations.parsl import BatchExecutor, BatchProvider
 from reef_azbatch.testing import BatchEmulator
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 SOON = PATIENCE / 3
 
@@ -119,7 +121,6 @@ def kept(caplog):
     return {name: text for folder in folders for name, text in texts(folder).items()}
 
 
-@pytest.mark.slow
 def test_apps_draw_from_the_workers_own_generators(kernel):
     call = app(kernel, lambda draw=random.random: draw())
 
@@ -207,7 +208,6 @@ def test_an_app_appends_to_an_output_as_it_is_on_the_driver(sh):
     assert Path("list").read_text() == "c\n"
 
 
-@pytest.mark.slow
 def test_an_output_that_is_too_large_to_send_is_left_alone(kernel):
     with open("vast", "wb") as file:
         file.truncate(200 << 20)
@@ -274,7 +274,6 @@ def test_a_newer_copy_that_reaches_the_container_does_not_cost_a_running_app_its
     assert sorted(Path("busy").read_text().split()) == ["a", "b", "c", "other", "second", "sent"]
 
 
-@slow
 def test_apps_in_several_containers_append_to_one_output_at_once(batch_emulator, tmp_path, caplog):
     provider = BatchProvider(batch_emulator.settings, cores=2, nodes_per_block=2)
     with loaded(BatchExecutor(provider)) as kernel:
@@ -403,7 +402,6 @@ def test_the_working_folder_may_be_an_output(sh):
     assert sorted(os.listdir()) == ["dot", "dot.txt"]
 
 
-@slow
 def test_files_follow_apps_from_one_container_to_another_and_back(batch_emulator, tmp_path, caplog):
     provider = BatchProvider(batch_emulator.settings, nodes_per_block=2)
     with loaded(BatchExecutor(provider)) as kernel:
@@ -462,7 +460,6 @@ def test_a_result_that_the_driver_cannot_load_fails_alone(kernel):
     assert app(kernel, lambda: 1)().result(PATIENCE) == 1
 
 
-@slow
 def test_evictions_cost_no_retry(batch_emulator, tmp_path):
     with loaded(BatchExecutor(BatchProvider(batch_emulator.settings))) as kernel:
         future, nodes = app(kernel, occupy)(str(tmp_path)), nodes_occupied(tmp_path)
@@ -475,7 +472,6 @@ def test_evictions_cost_no_retry(batch_emulator, tmp_path):
         assert future.result(PATIENCE) == "done"
 
 
-@slow
 def test_a_terminated_batch_task_costs_no_retry_but_the_jobs_end_fails_the_app(batch_emulator, tmp_path):
     provider = BatchProvider(batch_emulator.settings)
     with loaded(BatchExecutor(provider)) as kernel:
@@ -490,7 +486,6 @@ def test_a_terminated_batch_task_costs_no_retry_but_the_jobs_end_fails_the_app(b
         assert future.exception(PATIENCE)
 
 
-@slow
 def test_an_app_that_breaks_each_node_fails_after_a_few(batch_emulator, tmp_path):
     with loaded(BatchExecutor(BatchProvider(batch_emulator.settings))) as kernel:
         future, nodes = app(kernel, occupy)(str(tmp_path)), nodes_occupied(tmp_path)
@@ -501,7 +496,6 @@ def test_an_app_that_breaks_each_node_fails_after_a_few(batch_emulator, tmp_path
             future.result(PATIENCE)
 
 
-@slow
 def test_a_node_whose_eviction_is_called_off_gets_tasks_again(batch_emulator, monkeypatch):
     monkeypatch.setattr("reef_azbatch.integrations.parsl.provider.EVICTION_MARGIN_SECONDS", 2, raising=False)
     executor = BatchExecutor(BatchProvider(batch_emulator.settings))
@@ -513,14 +507,12 @@ def test_a_node_whose_eviction_is_called_off_gets_tasks_again(batch_emulator, mo
         assert node().result(SOON) == first
 
 
-@slow
 def test_a_wait_for_nodes_is_explained(batch_emulator, caplog):
     batch_emulator.configure(allocation_delay=600)
     with loaded(BatchExecutor(BatchProvider(batch_emulator.settings))):
         until(lambda: "Waiting for 1 container. Nodes are starting" in warnings(caplog))
 
 
-@slow
 def test_blocks_that_find_no_room_do_not_fail_the_one_that_runs(batch_emulator, caplog, tmp_path):
     settings = batch_emulator.settings.replace(max_nodes=1, allocation_timeout=12)
     provider = BatchProvider(settings, cores=4, init_blocks=4, min_blocks=4, max_blocks=4)
@@ -532,7 +524,6 @@ def test_blocks_that_find_no_room_do_not_fail_the_one_that_runs(batch_emulator, 
         assert future.result(PATIENCE) == "done"
 
 
-@slow
 def test_parsls_own_executor_gives_up_on_failing_blocks_after_one_has_ended_well(
     batch_emulator, monkeypatch, tmp_path, caplog
 ):

@@ -13,6 +13,8 @@ from driving import CLI, PATIENCE, child, cli, job_states, python, until, variab
 
 from reef_azbatch import EndReason, Exited, Gang, GangFailed, GangRestarting, GangStarted
 
+pytestmark = pytest.mark.slow
+
 # All ranks meet at rank 0's address. The first time they then wait for ever, as in a collective.
 MEET = """
 import os, socket, time
@@ -126,7 +128,6 @@ def test_a_checkpoint_keeps_its_times_through_a_restart_and_a_resume(start, batc
         assert blobs("reef-inputs") == uploaded
 
 
-@pytest.mark.slow
 def test_run_tells_where_the_copies_of_other_ranks_are(batch_emulator):
     run = ["run", "--gang", "-n", 2, "--checkpoint", "ckpt"]
 
@@ -163,7 +164,6 @@ def test_a_gang_that_is_stopped_does_not_restart(start):
     assert (gang.done, gang.restarted) == (True, 0)
 
 
-@pytest.mark.slow
 def test_run_gives_up_after_its_restarts_with_the_failed_ranks_code(batch_emulator):
     script = "if [ $RANK = 1 ]; then echo try $REEF_RESTART of $WORLD_SIZE; exit 7; fi; exec sleep 600"
 
@@ -177,7 +177,6 @@ def test_run_gives_up_after_its_restarts_with_the_failed_ranks_code(batch_emulat
     assert job_states(batch_emulator) == ["completed"]
 
 
-@pytest.mark.slow
 def test_ctrl_c_keeps_a_checkpoint_that_a_later_run_resumes_from(batch_emulator):
     env = variables(batch_emulator.settings)
     run = ["run", "--gang", "-n", "2", "--checkpoint", "ckpt"]
