@@ -27,8 +27,6 @@ from reef_azbatch.settings import Account, Timeouts
 
 pytestmark = pytest.mark.slow
 
-slow = pytest.mark.slow
-
 
 def printed(container, command, **options):
     process = container.launch(command, **options)
@@ -238,9 +236,7 @@ def test_the_gateway_runs_on_a_bare_node(start, nodes):
     assert nodes.builds() == 3
 
 
-@pytest.mark.parametrize(
-    "tool", ["curl", pytest.param("wget", marks=slow), pytest.param("python3", marks=slow)]
-)
+@pytest.mark.parametrize("tool", ["curl", "wget", "python3"])
 def test_a_gateway_that_cannot_be_built_ends_the_job_in_the_installers_words(start, nodes, tool):
     real = INTERPRETER if tool == "python3" else shutil.which(tool) or pytest.skip(f"needs {tool}")
     (nodes.bin / tool).symlink_to(real)

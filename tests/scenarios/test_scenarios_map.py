@@ -65,7 +65,7 @@ USERS_FOLDERS = [
 @pytest.mark.parametrize("resume", [[], ["--resume"]], ids=["new", "resumed"])
 @pytest.mark.parametrize(
     "files",
-    [USERS_FOLDERS[0], *(pytest.param(f, marks=pytest.mark.slow) for f in USERS_FOLDERS[1:])],
+    USERS_FOLDERS,
     ids=str,
 )
 def test_a_folder_of_the_user_s_is_refused_and_untouched(files, resume):
@@ -208,10 +208,7 @@ def test_a_wildcard_takes_no_secret_and_not_the_map_s_own_output():
     "source",
     [
         "yes",
-        *(
-            pytest.param(s, marks=pytest.mark.slow)
-            for s in ("yes ''", "yes | tr -d '\\n'", "yes $(seq 9999)")
-        ),
+        *(s for s in ("yes ''", "yes | tr -d '\\n'", "yes $(seq 9999)")),
     ],
 )
 def test_an_endless_list_is_refused_at_a_limit(source, tmp_path):
@@ -240,7 +237,7 @@ def test_endless_inputs_of_a_function_are_refused(batch_emulator):
 
 @pytest.mark.parametrize(
     ("options", "target"),
-    [(["--output", "made"], "made"), pytest.param([], "/dev/stdout", marks=pytest.mark.slow)],
+    [(["--output", "made"], "made"), ([], "/dev/stdout")],
     ids=["outputs", "stdout"],
 )
 def test_a_full_disk_stops_the_sweep_blames_no_item_and_can_be_resumed(options, target):

@@ -28,7 +28,6 @@ from reef_azbatch.testing import BatchEmulator
 
 pytestmark = pytest.mark.slow
 
-slow = pytest.mark.slow
 SOON = PATIENCE / 3
 
 

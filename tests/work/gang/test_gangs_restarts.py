@@ -37,9 +37,9 @@ while env["REEF_RESTART"] == "0":
     ("victim", "notice", "route"),
     [
         (2, 0, "direct"),
-        pytest.param(0, 0, "direct", marks=pytest.mark.slow),
-        pytest.param(0, 4, "direct", marks=pytest.mark.slow),
-        pytest.param(2, 0, "gateway", marks=pytest.mark.slow),
+        (0, 0, "direct"),
+        (0, 4, "direct"),
+        (2, 0, "gateway"),
     ],
 )
 def test_an_eviction_stops_the_rest_and_the_gang_forms_again_at_a_new_address(
@@ -99,7 +99,7 @@ elif os.environ["RANK"] == "0":
 """
 
 
-@pytest.mark.parametrize("end", ["failed", pytest.param("lost", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("end", ["failed", "lost"])
 def test_a_checkpoint_keeps_its_times_through_a_restart_and_a_resume(start, batch_emulator, tmp_path, end):
     def seen(gang):
         found = [json.loads(exited.process.stdout) for exited in gang.wait(PATIENCE)]
